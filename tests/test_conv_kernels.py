@@ -73,6 +73,16 @@ CASES = [
     *(Case(2, 6 * c, 6 * k, (8, 9), groups=6) for c in (1, 2, 3, 4, 8) for k in (1, 2, 4, 8, 17)),
     Case(2, 128, 128, (9, 9), stride=(2, 2), groups=32),
     Case(2, 34, 66, (9, 9), (1, 1), groups=2),
+    *(Case(1, 5, 5, (side, 40 - side), (k, k), groups=5) for side in around(8, 16, 32) for k in (3, 9)),
+    *(Case(1, 12, 12, (35, 70), (k, k), (2, 2), groups=g) for k in (2, 5, 7) for g in (4, 12)),
+    Case(1, 17, 17, (37, 41), (5, 5), dilation=(3, 4), groups=17),
+    Case(1, 3, 3, (40, 45), (31, 31), groups=3),
+    # Windows that are mostly padding, or the whole image, with few channels on one side.
+    *(Case(3, c, k, (6, 5), (13, 11)) for c, k in ((3, 70), (70, 3), (40, 1), (33, 35))),
+    *(Case(5, c, k, (7, 9), (7, 9), padding=0) for c, k in ((3, 100), (40, 2), (20, 97))),
+    *(Case(2, c, k, (12, 15), (5, 5), s, 9, (4, 3)) for c, k in ((2, 48), (48, 2)) for s in ((1, 1), (2, 3))),
+    *(Case(2, 70, k, (33, 29), (4, 5), s) for k in (1, 3, 9) for s in ((1, 1), (2, 2), (6, 1))),
+    *(Case(1, 80, 130, (side, side), (1, 1)) for side in (1, 2, 7, 14)),
     # Many tiles with few channels, few tiles with many, and images that split into blocks.
     Case(70, 8, 16, (12, 12)),
     Case(1, 8, 8, (150, 131)),

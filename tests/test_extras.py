@@ -74,7 +74,9 @@ def test_conv_fused(native, convolution, spoiled):
             image, filters, offsets = (laid_out(array, dtype, order) for array in (x, weight, bias))
             extra = None if addend is None else laid_out(addend, dtype, out_order)
             packed = (
-                None if cached is None else native.pack(image, filters, shape, order, window, groups, cached)
+                None
+                if cached is None
+                else native.pack(image, filters, shape, order, window, groups, cached, False)
             )
             out = nans(expected.shape, dtype, out_order)
             native.conv_fused(image, filters, offsets, out, window, groups, packed, extra, relu, pool)

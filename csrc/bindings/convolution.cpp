@@ -92,12 +92,12 @@ std::tuple<const char*, std::string, Index> explain(Array x, Array weight, const
 }
 
 Packed pack(Array x, Array weight, const Shape& out_shape, bool channels_last, const WindowTuple& window,
-            Index groups, bool cached) {
+            Index groups, bool cached, bool pool) {
   return with_type(x, [&]<class T> {
     const View<const T> from = view<const T>(x), filters = view<const T>(weight, 4, true);
     return released(&Convolution<T>::pack, checked<T>(from.size, filters.size, out_shape, window, groups),
                     from, filters, out_shape, cached ? Packing::kAhead : Packing::kAheadCompact,
-                    channels_last);
+                    channels_last, pool);
   });
 }
 

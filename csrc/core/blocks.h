@@ -11,6 +11,12 @@ struct Block {
   Index pixels() const { return images.count * rows.count * columns.count; }
   Shape shape(Index channels) const { return {images.count, channels, rows.count, columns.count}; }
 
+  // This block, whose cells count from the corner of `outer`, counted as those of `outer` are.
+  Block within(const Block& outer) const {
+    const auto moved = [](Range inner, Range by) { return Range{by.first + inner.first, inner.count}; };
+    return {moved(images, outer.images), moved(rows, outer.rows), moved(columns, outer.columns)};
+  }
+
   template <class T>
   View<T> of(const View<T>& array, Range channels) const {
     return array.slice(kN, images).slice(kC, channels).slice(kH, rows).slice(kW, columns);

@@ -26,8 +26,7 @@ struct Window {
 // Filters in the form that `choice` reads, for the kernels that made them.
 struct Packed {
   const void* kernels;
-  ConvShape shape;
-  bool skips_padding;
+  ConvShape shape, simplified;
   Choice choice;
   Memory filters;
 };
@@ -46,14 +45,14 @@ struct Convolution {
 
   // Of `x` these read only the sizes and strides.
   Plan plan(View<const T> x, View<const T> weight, Shape y) const;
-  Packed pack(View<const T> x, View<const T> weight, Shape y, Packing packing,
-              bool channels_last = false) const;
+  Packed pack(View<const T> x, View<const T> weight, Shape y, Packing packing, bool channels_last = false,
+              bool pool = false) const;
 
  private:
   ConvShape shape(const Shape& x, const Shape& y) const;
   Conv<T> problem(View<const T> x, View<const T> weight, const T* bias, View<T> y,
                   Epilogue<T> epilogue) const;
-  Conv<T> outline(View<const T> x, View<const T> weight, Shape y, bool channels_last) const;
+  Conv<T> outline(View<const T> x, View<const T> weight, Shape y, bool channels_last, bool pool) const;
 };
 
 }  // namespace convolt

@@ -58,4 +58,19 @@ inline std::vector<Phase> without_padding(const std::vector<Phase>& all, Index s
   return cut;
 }
 
+// The cells of `x`, or of its gradient, that belong to a pair of phases.
+template <class T>
+View<T> phase_cells(const View<T>& x, const ConvShape& whole, const Phase& row, const Phase& column) {
+  return x.slice(kH, {row.first, row.axis.outputs}, whole.rows.stride)
+      .slice(kW, {column.first, column.axis.outputs}, whole.columns.stride);
+}
+
+// The taps that reach them, in reverse and with the two kinds of channels swapped.
+template <class T>
+View<T> phase_taps(const View<T>& filters, const Phase& row, const Phase& column) {
+  return filters.swapped(kN, kC)
+      .slice(kH, {row.last_tap, row.axis.taps}, -row.tap_step)
+      .slice(kW, {column.last_tap, column.axis.taps}, -column.tap_step);
+}
+
 }  // namespace convolt

@@ -35,6 +35,9 @@ Plan Planner::cut(const Choice& choice, int threads) const {
     case Method::kPlanar:
       cut_planar(plan);
       break;
+    case Method::kScatter:
+      cut_scatter(plan);
+      break;
     case Method::kDepthwise:
     case Method::kDepthwisePlanar:
       cut_depthwise(plan);
@@ -51,15 +54,19 @@ Plan Planner::choose(Algorithm algorithm) const {
   const auto consider = [&](const Choice& other) {
     if (other.cycles < best.cycles) best = other;
   };
-  if (algorithm != Algorithm::kPlain) {
+  if (algorithm != Algorithm::kPlain || !gradient) {
     consider(planar(false));
     if (columns.taps > 1) consider(planar(true));
+  }
+  if (algorithm != Algorithm::kPlain) {
+    if (scatters()) consider(scatter(false));
+    if (scatters() && !layouts.planar_x && out_channels * taps() <= 32) consider(scatter(true));
     if (is_depthwise()) consider(depthwise());
     if (slides_down()) consider(depthwise_planar());
   }
   // A small job is done before Winograd's schemes could be compared.
   const bool forced = algorithm == Algorithm::kWinograd;
-  if (winograd_applies() && (forced || (algorithm == Algorithm::kAuto && best.cycles > 20 * kTask))) {
+  if (winograd_applies() && (forced || (algorithm == Algorithm::kAuto && best.cycles > 20'000))) {
     if (const std::optional<Choice> choice = winograd(); choice && (forced || choice->cycles < best.cycles)) {
       return cut(*choice);
     }
@@ -70,6 +77,11 @@ Plan Planner::choose(Algorithm algorithm) const {
   return cut(best);
 }
 
+bool Planner::suits(const Choice& choice) const {
+  return choice.method == Method::kScatter ? scatters()
+                                           : choice.method != Method::kDepthwisePlanar || slides_down();
+}
+
 void require_winograd(const ConvShape& shape) {
   if (Planner{shape, {}, {}}.winograd_applies()) return;
   throw std::invalid_argument(
@@ -77,28 +89,19 @@ void require_winograd(const ConvShape& shape) {
       "and no axis with both a stride and a dilation; use 'auto'");
 }
 
-Plan plan_conv(const ConvShape& shape, Layouts layouts, bool pool, Algorithm algorithm, Packing packing,
-               const Machine& machine, const Choice* packed) {
-  const Planner planner{shape, layouts, machine, false, packing, pool ? 2 : 1};
-  return packed ? planner.cut(*packed) : planner.choose(algorithm);
-}
-
-Plan plan_weight_grad(const ConvShape& shape, Layouts layouts, Algorithm algorithm, const Machine& machine) {
-  return Planner{shape, layouts, machine, true}.choose(algorithm);
-}
-
 void cut_channelwise(Plan& plan, const ConvShape& shape, bool by_planes, Index unit, Index multiple,
                      const Machine& machine) {
   const Axis &rows = shape.rows, &columns = shape.columns;
   const Index cells = std::min(rows.stride, rows.inputs) * std::min(columns.stride, columns.inputs) + 1;
-  const Index room = machine.fitting(l2_cache_bytes() / (plan.staged ? 4 : 2), cells);
+  const Index room = machine.fitting(l2_cache_bytes() * (plan.staged ? 1 : 8) / 4, cells);
 
-  const Index channels =
-      std::clamp<Index>(room / (by_planes ? rows.outputs * columns.outputs : 16), machine.lanes, 1024);
-  plan.groups = {shape.groups, machine.lanes};
+  const Index channels = std::clamp<Index>(room / (by_planes ? rows.outputs * columns.outputs : 16),
+                                           machine.lanes, by_planes ? 128 : 1024);
+  plan.groups = {shape.groups, machine.lanes / std::max(shape.in_channels, shape.out_channels)};
   plan.groups.parts = ceil_div(plan.groups.units(), channels / machine.lanes);
+  const Index width = plan.groups.largest_units() * machine.lanes;
   const Index min_rows = plan.staged ? std::min<Index>(2 * rows.taps / rows.stride + 1, 16) : 1;
-  for (Index pixels = room / plan.groups.largest();; pixels /= 2) {
+  for (Index pixels = room / width;; pixels /= 2) {
     plan.blocks = {shape.images,
                    {rows.outputs, unit},
                    {columns.outputs, unit},
@@ -111,9 +114,9 @@ void cut_channelwise(Plan& plan, const ConvShape& shape, bool by_planes, Index u
     };
     const Index held =
         block.images.count * reach(rows, block.rows) * reach(columns, block.columns) + block.pixels();
-    plan.task_bytes = plan.staged ? held * plan.groups.largest() * machine.element_bytes : 0;
-    const bool mostly_unread =
-        plan.staged && shape.in_channels == 1 && held > 16 * shape.taps() * block.pixels() + 1024;
+    plan.task_bytes = plan.staged ? held * width * machine.element_bytes : 0;
+    const bool mostly_unread = plan.staged && shape.in_channels * shape.out_channels == 1 &&
+                               held > 16 * shape.taps() * block.pixels() + 1024;
     if (plan.task_bytes <= kTaskBytes / 4 && !mostly_unread) return;
     if (pixels <= 1 || mostly_unread) break;
   }
@@ -125,7 +128,8 @@ void cut_channelwise(Plan& plan, const ConvShape& shape, bool by_planes, Index u
 void cut_planewise(Plan& plan, const ConvShape& shape, Index row_unit) {
   constexpr Index kTaskElements = 32768;
   const Index width = shape.columns.outputs, plane = round_up(shape.rows.outputs, row_unit) * width;
-  const Index outputs = kTaskElements / std::min<Index>(shape.rows.stride * shape.columns.stride, 16);
+  const Index outputs = kTaskElements / std::min<Index>(shape.rows.stride * shape.columns.stride, 16) /
+                        std::min<Index>(shape.out_channels, 8);
   const Index pixels = std::max(outputs / shape.groups, std::min(outputs, plane));
   plan.blocks = {shape.images, {shape.rows.outputs, row_unit}, {width}, pixels / row_unit};
   plan.groups = {shape.groups, 1, std::min(shape.groups, ceil_div(shape.groups * plane, outputs))};
@@ -140,6 +144,9 @@ std::string Plan::describe() const {
       return "vectors along the output channels";
     case Method::kPlanar:
       return "vectors along the width";
+    case Method::kScatter:
+      return dots ? "products scattered, vectors along the input channels"
+                  : "products scattered, vectors along the pixels";
     case Method::kDepthwise:
       return "depthwise, vectors along the channels";
     case Method::kDepthwisePlanar:

@@ -19,26 +19,27 @@ constexpr Index kDepthRun = 256;
 // depth fits the first-level cache.
 constexpr Index kWinogradChunk = 64;
 
-// The outputs that the depthwise method holds in registers.
-constexpr int kStrip = 8;
+// The taps whose products the scatter method keeps in the first-level cache: whole register tiles.
+constexpr Index kScatteredTaps = 48;
 
-// Its kernels for groups of several channels are compiled only up to this many adjacent taps.
-constexpr int kMostMixedTaps = 3;
+// The outputs in a row or a column for which the depthwise methods load each input once.
+constexpr int kStrip = 8;
 
 enum class Algorithm {
   kAuto,
   kDirect,  // any method but Winograd
   kWinograd,
-  kPlain,  // Method::kDirect, whose weight gradient multiplies nothing that the definition does not
+  kPlain,  // a method that multiplies all that the definition does, and in a weight gradient no more
 };
 
 // The kernels look their tasks up in this order.
 enum class Method {
   kDirect,           // vectors along the output channels
   kPlanar,           // vectors along the width, for few output channels
-  kDepthwise,        // one or few channels a group, vectors along all; Plan::groups cuts those
-  kDepthwisePlanar,  // one channel a group, vectors along the width; it has no weight gradient
+  kDepthwise,        // one or few channels a group, vectors along all
+  kDepthwisePlanar,  // the same with vectors along the width
   kWinograd,
+  kScatter,  // multiplies first and shifts afterwards; it has no weight gradient
 };
 
 // When the filters are put into the form that the kernel reads.
@@ -48,16 +49,21 @@ enum class Packing {
   kAheadCompact,  // once, for a model whose filters come from memory at each call
 };
 
-// Whether the channels of the inputs, and of the outputs, lie apart; and
-// whether the rows of both are contiguous.
 struct Layouts {
-  bool planar_x, planar_y, contiguous_rows;
-  bool planar_filters = false;  // in C order, as the planar method reads them
+  bool planar_x, planar_y;      // the channels lie apart
+  bool contiguous_rows;         // of both arrays; results may also take every other cell
+  bool planar_filters = false;  // they are in C order, as the planar method reads them
+  bool short_runs = false;      // they are not, and neither kind of their channels is adjacent
 };
 
 // A task's share of the channels. `out` and `in` count within a group.
 struct Channels {
   Range groups, out, in;
+
+  // Those of a task that has several whole groups or a part of one, counted over all groups.
+  Range outputs(Index of_a_group) const {
+    return {groups.first * of_a_group + out.first, groups.count * out.count};
+  }
 };
 
 // How to compute. Filters that are packed ahead are packed for one choice.
@@ -67,7 +73,10 @@ struct Choice {
   Index chunk = 0;        // input channels at a time
   bool shared = false;    // filters take their final form once, not in each task
   bool unfolded = false;  // kPlanar: the kind of slab
+  bool dots = false;      // kScatter: vectors go along the input channels
   Tiling rows, columns;   // kWinograd
+
+  bool depthwise() const { return method == Method::kDepthwise || method == Method::kDepthwisePlanar; }
 };
 
 // Who computes what.
@@ -75,7 +84,9 @@ struct Plan : Choice {
   int threads = 1;
   Blocks blocks;
   Blocks::Side groups, out, in;
-  bool staged = false;  // kDepthwise: tasks have room for a copy of their inputs
+  bool streams_filters = false;  // kPlanar: all pixels are one block, and tasks split the filters
+  Index pixels_at_once = 0;      // kScatter: in one product
+  bool staged = false;           // kDepthwise: tasks have room for a copy of their inputs
 
   // A weight gradient is the sum of `parts` partial sums, each the sum of rounds of `round` blocks.
   Index parts = 1, round = 1;
@@ -98,7 +109,7 @@ struct Plan : Choice {
   Slab tile_slab(const ConvShape& shape, Block block) const {
     block.rows.count = round_up(block.rows.count, rows.unit());
     block.columns.count = round_up(block.columns.count, columns.unit());
-    return {rows.filled(shape.rows), columns.filled(shape.columns), block};
+    return Slab::plain(rows.filled(shape.rows), columns.filled(shape.columns), block, true);
   }
 
   std::string describe() const;
@@ -106,11 +117,6 @@ struct Plan : Choice {
 
 // Throws std::invalid_argument unless Winograd applies to this shape.
 void require_winograd(const ConvShape& shape);
-
-// With `pool`, blocks have even sides. `packed` is the choice for which filters were packed ahead, or null.
-Plan plan_conv(const ConvShape& shape, Layouts layouts, bool pool, Algorithm algorithm, Packing packing,
-               const Machine& machine, const Choice* packed);
-Plan plan_weight_grad(const ConvShape& shape, Layouts layouts, Algorithm algorithm, const Machine& machine);
 
 // Splits `side` of `plan` until its tasks, times `other_tasks`, can keep the threads evenly busy.
 void spread(Plan& plan, Blocks::Side& side, Index other_tasks);
@@ -127,13 +133,27 @@ void cut_planewise(Plan& plan, const ConvShape& shape, Index row_unit);
 // The input channels whose filters the direct method packs at a time.
 Index direct_chunk(const ConvShape& shape, const Machine& machine);
 
-// The adjacent taps that the depthwise methods apply to each input that they load.
-inline int strip_taps(const Axis& axis) {
-  for (const int taps : {7, 5, 3, 2}) {
-    const Index widest_stride = taps == 3 || taps == 5 ? 2 : 1;
-    if (axis.taps % taps == 0 && axis.dilation == 1 && axis.stride <= widest_stride) return taps;
+// How the strips of the depthwise methods slide along the rows, or `down` the columns.
+struct Sliding {
+  Index spacing = 1, step;  // from an output of a strip to the next, and from an input to the next
+  Index stride = 1;         // in steps
+  Index most = 1;           // adjacent taps that share the inputs that are loaded
+
+  Sliding(const ConvShape& shape, bool down) {
+    const Axis& axis = down ? shape.rows : shape.columns;
+    const bool mixes = !down && shape.in_channels * shape.out_channels > 1;
+    step = axis.stride;
+    if (axis.stride == 2 && axis.dilation == 1) {
+      step = 1, stride = 2, most = mixes ? 3 : 5;
+    } else if (axis.stride == 1 && (axis.dilation == 1 || 4 * axis.dilation <= axis.outputs)) {
+      step = spacing = axis.dilation, most = mixes ? 3 : 7;
+    }
   }
-  return 1;
-}
+
+  // The kernels are compiled for runs of 1, 2, 3, 5 and 7 taps.
+  Index run(Index taps) const {
+    return taps > 2 && most > 2 ? std::min((taps - 1) | 1, most) : std::min(taps, most);
+  }
+};
 
 }  // namespace convolt

@@ -1,4 +1,4 @@
-// Costs and cuts of the methods that multiply as the definition does.
+// Costs and cuts of the direct and the planar method, which multiply slabs as the definition says.
 #include <cmath>
 
 #include "core/planner.h"
@@ -6,33 +6,26 @@
 namespace convolt {
 namespace {
 
-// A vector between an array and a slab, with a change of layout and without.
-constexpr double kStageAcross = 6, kStageAlong = 3;
-
-// Moving one pixel's channels between an array and a slab.
-double staging(const Planner& p, Index channels, bool planar_array, bool planar_slab) {
-  if (planar_array != planar_slab && channels > 1) return p.vectors(channels) * kStageAcross;
-  return (planar_slab ? double(channels) / double(p.machine.lanes) : p.vectors(channels)) * kStageAlong;
-}
-
-double live_rows(const Planner& p) { return p.skips_padding ? p.rows.live_share() : 1; }
-
-Index slab_cells(const Planner& p, const Plan& plan) {
-  const Blocks& blocks = plan.blocks;
-  return plan.method == Method::kPlanar ? Slab(p.rows, p.columns, blocks.largest(), plan.unfolded).cells()
-                                        : Slab::plain(p.rows, p.columns, blocks.largest()).cells();
+// The elements of a slab of `channels`. The planar method lays out its `outputs` like one run of it.
+Index slab_elements(const Planner& p, const Plan& plan, Index channels, Index outputs) {
+  if (plan.method != Method::kPlanar)
+    return Slab::plain(p.rows, p.columns, plan.blocks.largest()).cells() * channels;
+  const Slab slab(p.rows, p.columns, plan.blocks.largest(), plan.unfolded);
+  return slab.cells() * channels + slab.run_cells() * outputs;
 }
 
 // Blocks of up to `pixels`, made smaller until their slab of `channels` fits a task's scratch.
-void cut_pixels(const Planner& p, Plan& plan, Index pixels, Index channels, Index min_rows, Index multiple) {
-  // A single long row is cut into whole register tiles.
+void cut_pixels(const Planner& p, Plan& plan, Index pixels, Index channels, Index outputs, Index min_rows,
+                Index multiple) {
+  // A single long row is cut into whole vectors.
   const bool one_row = plan.method == Method::kPlanar && p.rows.outputs == 1;
   for (;; pixels /= 2) {
-    const Index across = one_row && pixels >= p.machine.panel ? p.machine.panel : p.unit;
+    const Index across = one_row && pixels >= p.machine.panel ? p.machine.lanes : p.unit;
     plan.blocks = {
         p.images, {p.rows.outputs, p.unit}, {p.columns.outputs, across}, pixels / (p.unit * across), min_rows,
         multiple};
-    if (pixels <= 1 || slab_cells(p, plan) <= p.machine.fitting(kTaskBytes / 4, channels)) return;
+    if (pixels <= 1 || slab_elements(p, plan, channels, outputs) <= p.machine.fitting(kTaskBytes / 4, 1))
+      return;
   }
 }
 
@@ -51,15 +44,22 @@ Index direct_chunk(const ConvShape& shape, const Machine& machine) {
 }
 
 Choice Planner::direct() const {
-  const double depth = double(taps() * in_channels);
-  const bool planar_slab = layouts.planar_x && in_channels <= machine.lanes / 2;
-  const double products =
-      vectors(out_channels) * (depth * (gradient ? 1 : live_rows(*this)) * multiply() + 1);
+  constexpr double kPixel = 4.7;  // its offsets
+  constexpr double kTap = 2.4;    // the same for each tap of a channel
+  const double depth = double(taps() * in_channels), outputs = vectors(out_channels);
+  const double live = skips_padding && !gradient ? rows.live_share() : 1;
+  const double stores = outputs * (gradient ? 2 : std::ceil(depth / kDepthRun)) * kStore;
+  const bool in_place = (!layouts.planar_x || in_channels <= 4) && !rows.pads({0, rows.outputs}) &&
+                        !columns.pads({0, columns.outputs});
   const double moves =
-      double(cells_an_output()) * staging(*this, in_channels, layouts.planar_x, planar_slab) +
-      (layouts.planar_y ? staging(*this, out_channels, true, false) : 0);
-  const double filters = depth * vectors(out_channels) * (gradient ? 3 : 1) * kTranspose;
-  return {Method::kDirect, double(groups) * (double(pixels()) * (products + moves) + filters + kTask),
+      (in_place ? 0
+                : double(cells_an_output()) * staging(in_channels, layouts.planar_x,
+                                                      layouts.planar_x && in_channels <= machine.lanes / 2)) +
+      (layouts.planar_y ? staging(out_channels, true, false) : 0);
+  const double pixel = depth * live * multiply() + stores + moves + kPixel;
+  const double filters =
+      depth * (outputs * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
+  return {Method::kDirect, double(groups) * (double(pixels()) * pixel + filters + kTask),
           direct_chunk(*this, machine)};
 }
 
@@ -76,7 +76,7 @@ void Planner::cut_direct(Plan& plan) const {
   const Index most = std::clamp<Index>(cached, 96, 2048);
   // Few pixels make one block, whose tasks each pack their own filters.
   const bool few = pixels() <= std::min<Index>(4 * most, 400) && out_channels >= 2 * machine.panel;
-  cut_pixels(*this, plan, few ? pixels() : most, in_channels, 1, few || groups > 1 ? 1 : plan.threads);
+  cut_pixels(*this, plan, few ? pixels() : most, in_channels, 0, 1, few || groups > 1 ? 1 : plan.threads);
   spread(plan, plan.out, plan.blocks.count());
   const Index packed = groups * padded_outputs() * in_channels * taps() * machine.element_bytes;
   const bool affordable = packed <= kSharedBytes / 2 + 4 * weights() * machine.element_bytes;
@@ -96,37 +96,58 @@ void Planner::cut_direct_grad(Plan& plan) const {
   if (sums < out * machine.lanes) plan.in.unit = 1;
   plan.in.parts = ceil_div(plan.in.units(), std::max<Index>(sums / out / plan.in.unit, 1));
   const Index in = std::min(plan.in.largest(), in_channels);
-  cut_pixels(*this, plan, taps() * in * out < 4096 ? 4 * kDepthRun : kDepthRun, in, 1, block_multiple(plan));
+  cut_pixels(*this, plan, taps() * in * out < 4096 ? 4 * kDepthRun : kDepthRun, in, 0, 1,
+             block_multiple(plan));
   choose_parts(plan, kPart + double(weights()) / double(machine.lanes) * 200);
   spread(plan, plan.out, plan.parts);
   spread(plan, plan.in, plan.parts);
   plan.task_bytes = direct_bytes(plan.blocks, in) + taps() * in * out * machine.element_bytes;
 }
 
+// With so few pixels, the planar method's tasks split the filters.
+bool Planner::streams_filters() const {
+  return !gradient && pixels() <= 4 * machine.panel && out_channels >= 96 &&
+         taps() * in_channels <= 32 * kDepthRun;
+}
+
 Choice Planner::planar(bool unfolded) const {
+  constexpr double kLoad = 1.2;        // a vector of inputs, mostly from two cache lines
+  constexpr double kBroadcast = 0.13;  // a weight
+  constexpr double kLatency = 2.2;     // the least time of a step, however small the tile
+  constexpr double kReduce = 1.3;      // vectors whose time it takes to add up the lanes of a sum
+  constexpr double kImage = 200;       // starting its product
+  constexpr double kBias = 31;         // adding up a plane of the gradient
+  constexpr double kWeight = 3.6;      // bringing it into C order; a gradient's takes twice that
+  constexpr double kWaste = 1.1;       // for tiles at the ends, and loads that miss
   const Runs across(columns, columns.outputs, unfolded), down(rows, rows.outputs);
-  const Index together = groups_together(*this);
+  const Index together = groups_together(*this), cells = (rows.outputs - 1) * across.length + columns.outputs,
+              odd = cells % machine.lanes;
   const double depth = double(taps() * in_channels), filters = double(out_channels);
-  // A tile of up to six filters loads each vector of inputs once, mostly from two cache lines.
-  const double step =
-      std::max(filters * kMultiply, std::ceil(filters / 6) * (taps() > 1 ? 2 : 0.5) + filters / 8);
-  // A short run leaves the pipes idle.
-  const double image = vectors(rows.outputs * across.length),
-               run = gradient ? image : std::max(image + 0.5, 3 / filters);
+  const double run = streams_filters() && 4 * odd <= machine.lanes
+                         ? double(cells + odd) / double(machine.lanes)
+                         : vectors(cells);
+  // A tile of up to six filters loads each vector of inputs once. Each image reads all the filters.
+  const double step = std::max(filters * kMultiply, std::ceil(filters / 6) * kLoad + filters * kBroadcast);
+  const double fetch = many_weights() && images > 1 ? filters * kFromMemory / double(machine.lanes) : 0;
+  const double products = depth * (gradient ? (run + kReduce) * step * (out_channels > 16 ? 1.25 : 1)
+                                            : std::max(run * step, kLatency) + fetch);
+
   const auto moved = [&](Index height, Index width, Index channels, bool planar_array) {
-    const Index cells = height * (planar_array ? round_up(width, machine.lanes) : width);
-    return double(cells) * staging(*this, together * channels, planar_array, true) / double(together);
+    const Index count = height * (planar_array ? round_up(width, machine.lanes) : width);
+    return double(count) * staging(together * channels, planar_array, true) / double(together);
   };
+  // Where few rows fill the cache, those that blocks share are copied several times.
+  const Index runs = down.count * across.count;
+  const double shared = double((down.length - rows.outputs) * runs) * double(across.length * in_channels);
+  const double copies = 1 + std::min(shared / double(machine.fitting(l2_cache_bytes() / 3, 1)), 3.0);
   const bool in_place = layouts.planar_y && across.length == columns.outputs && unit == 1;
-  const double moves =
-      moved(down.count * down.length * across.count, across.length, in_channels, layouts.planar_x) +
-      (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
-  const double stores = gradient ? depth * filters * 3 : filters * run + 100;
-  const double cycles =
-      double(groups * images) *
-          (run * depth * step * (gradient && out_channels > 16 ? 1.3 : 1.05) + moves + stores) +
-      (layouts.planar_filters ? 0 : double(weights()) / 2) + double(groups / together) * kTask;
-  return {Method::kPlanar, cycles, in_channels, true, unfolded};
+  const double moves = copies * moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
+                       (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
+  const double image = products * kWaste + moves + filters * run * kStore * (1 + gradient) +
+                       (gradient ? filters * kBias : kImage);
+  const double reordering =
+      double(weights()) * kWeight * (gradient ? 2 : packing == Packing::kEachCall && !layouts.planar_filters);
+  return {Method::kPlanar, double(groups * images) * image + reordering + kTask, in_channels, true, unfolded};
 }
 
 void Planner::cut_planar(Plan& plan) const {
@@ -144,64 +165,19 @@ void Planner::cut_planar(Plan& plan) const {
   if (plan.groups.largest() == 1) plan.out.parts = ceil_div(out_channels, 1024);
   const Index held = plan.groups.largest(),
               min_rows = plan.unfolded && layouts.planar_y ? 1 : std::min<Index>(2 * rows.taps - 1, 16);
-  cut_pixels(*this, plan, most / more, held * (in_channels + plan.out.largest()), min_rows,
-             plan.groups.parts > 1 ? 1 : block_multiple(plan));
+  const bool by_filters = streams_filters();
+  cut_pixels(*this, plan, by_filters ? pixels() * machine.lanes : most / more, held * in_channels,
+             held * plan.out.largest(), min_rows,
+             plan.groups.parts > 1 || by_filters ? 1 : block_multiple(plan));
+  plan.streams_filters = by_filters && taps() * in_channels >= 4 * machine.lanes && plan.blocks.count() == 1;
   plan.shared_bytes = weights() * machine.element_bytes;
   if (gradient) choose_parts(plan, kPart + 10 * double(weights()));
   if (plan.groups.largest() == 1 && out_channels >= 32)
     spread(plan, plan.out, gradient ? plan.parts : plan.blocks.count());
-  const Index plane = slab_cells(*this, plan) + 4 * machine.line(), depth = taps() * in_channels;
-  const Index elements =
-      held * (plane * (in_channels + plan.out.largest()) + (gradient ? depth * plan.out.largest() : 0));
+  const Index depth = taps() * in_channels, out = plan.out.largest();
+  const Index elements = held * (slab_elements(*this, plan, in_channels, out) +
+                                 4 * machine.line() * (in_channels + out) + (gradient ? depth * out : 0));
   plan.task_bytes = elements * machine.element_bytes + depth * Index(sizeof(Index));
-}
-
-Choice Planner::depthwise() const {
-  const double outputs = double(images * rows.outputs * round_up(columns.outputs, kStrip));
-  const double output =
-      double(taps() * in_channels) * live_rows(*this) * (strip_taps(columns) > 2 ? 0.65 : 1.2) + 2 * kMove;
-  const double moves =
-      (layouts.planar_x * double(rows.stride * columns.stride) + layouts.planar_y) * double(pixels());
-  return {Method::kDepthwise,
-          vectors(groups * in_channels) * (outputs * output + moves * kStageAcross) + kTask, 1, true};
-}
-
-// Narrow groups that tile a vector are depthwise convolutions of the vector's permutations.
-bool Planner::is_depthwise() const {
-  // Its sums are single chains, which must not grow long.
-  if (in_channels != out_channels || taps() > 4 * kDepthRun) return false;
-  const bool compact = rows.reach({0, 2}).count + columns.reach({0, 2}).count <= 64;
-  return in_channels == 1 ||
-         (machine.lanes % (2 * in_channels) == 0 && strip_taps(columns) <= kMostMixedTaps && compact);
-}
-
-bool Planner::slides_down() const {
-  return !gradient && is_depthwise() && in_channels == 1 && layouts.contiguous_rows && unit == 1 &&
-         strip_taps(rows) > 1 && rows.stride == columns.stride;
-}
-
-Choice Planner::depthwise_planar() const {
-  const double outputs = double(round_up(rows.outputs, kStrip)) * vectors(columns.outputs);
-  const double output = double(taps()) * (rows.stride > 1 ? 1.8 : 0.8) + 2 * kMove;
-  return {Method::kDepthwisePlanar, double(images * groups) * (outputs * output + 50) + kTask, 1, true};
-}
-
-void Planner::cut_depthwise(Plan& plan) const {
-  if (!slides_down()) plan.method = Method::kDepthwise;  // filters packed ahead may meet other layouts
-  // Large kernels load each input so often that an aligned copy of a few channels pays.
-  const bool by_planes =
-      layouts.planar_x || layouts.planar_y || taps() * in_channels >= 36 * cells_an_output();
-  plan.staged = by_planes || unit > 1;
-  const ConvShape by_channel{images, groups * in_channels, in_channels, in_channels, rows, columns};
-  if (plan.method == Method::kDepthwise) {
-    cut_channelwise(plan, by_channel, by_planes, unit, block_multiple(plan), machine);
-  } else {
-    cut_planewise(plan, *this, kStrip);
-  }
-  plan.shared_bytes =
-      taps() * in_channels * round_up(by_channel.groups, machine.lanes) * machine.element_bytes;
-  if (gradient) choose_parts(plan, kPart / 3 + 10 * double(weights()));
-  spread(plan, plan.groups, gradient ? plan.parts : plan.blocks.count());
 }
 
 }  // namespace convolt

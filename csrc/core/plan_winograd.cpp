@@ -22,8 +22,16 @@ constexpr double kNoiseBudget = 25 * 25;
 constexpr Index kSharedTiles = 44, kOwnTiles = 132;
 
 constexpr Index kMostTerms = 4096;
-constexpr double kExpand = 2.2;  // transforming filters, for each vector of a term
-constexpr double kCall = 60;     // starting one product
+
+// For each vector of a term or a plane:
+constexpr double kExpand = 4.9;        // transforming filters
+constexpr double kTransformIn = 9.8;   // transforming inputs, and fetching them again
+constexpr double kShare = 45;          // writing filters that another core reads, and has read before
+constexpr double kTransformOut = 3.1;  // transforming sums
+
+constexpr double kCall = 140;    // starting one product, whose first loads miss
+constexpr double kTile = 52;     // starting one transform
+constexpr double kGroup = 4000;  // setting up a task for one group
 
 // Calls `body(tiling)` for the schemes that cover a phase's taps in the fewest pieces, or in one more.
 template <class Body>
@@ -52,7 +60,7 @@ struct Tiled : Planner {
   Index block_tiles() const {
     const Index wanted = (plan.shared ? kSharedTiles : kOwnTiles) * (gradient ? 3 : 2) / 2;
     const Index channels = gradient ? std::min<Index>(in_channels, 256) : in_channels;
-    const Index slabs = cells_an_output() * (kWinogradChunk + (gradient ? 0 : channels));
+    const Index slabs = rows.stride * columns.stride * (kWinogradChunk + (gradient ? 0 : channels));
     const Index pixels = Index(outputs_a_tile()) * (slabs + panel());
     return std::min(wanted, machine.fitting(kTaskBytes * 3 / 4, tile_elements(channels) + pixels));
   }
@@ -63,19 +71,19 @@ struct Tiled : Planner {
   double input_cycles() const {
     const double calls =
         double(plan.rows.pieces * plan.columns.pieces * ceil_div(in_channels, kWinogradChunk));
-    return vectors(in_channels) * (terms() * 5 + outputs_a_tile() * double(cells_an_output()) * 7) +
-           calls * 80;
+    const double cells = outputs_a_tile() * double(rows.stride * columns.stride);
+    return vectors(in_channels) * (terms() * kTransformIn + cells * kStage) + calls * kTile;
   }
 
   double output_cycles() const {
-    return vectors(out_channels) *
-               (double(plan.planes()) * 3.5 + outputs_a_tile() * (layouts.planar_y ? 6 : 3)) +
-           100;
+    const double output = kStore + kFromShared + layouts.planar_y * kTranspose;
+    return vectors(out_channels) * (double(plan.planes()) * kTransformOut + outputs_a_tile() * output) +
+           kTile;
   }
 
   double filter_cycles() const {
     const bool each_call = packing == Packing::kEachCall;
-    const double transform = terms() * kExpand + (each_call ? double(taps()) * kTranspose : 0);
+    const double transform = terms() * kExpand + double(taps()) * (each_call ? pack() : kStage);
     if (gradient)
       return filter_vectors() *
              (blocks() * terms() + (plan.shared ? std::min(blocks(), 2.0) : blocks()) * transform);
@@ -88,17 +96,16 @@ struct Tiled : Planner {
     if (!plan.shared) return filter_vectors() * (blocks() * transform + cold * double(taps()));
     const Index allowed = std::min(kSpareBytes + 7 * weights() * machine.element_bytes, kSharedBytes);
     if (bytes > double(each_call ? allowed : 4 * kSharedBytes)) return INFINITY;
-    // What one core writes is dear for another to read.
     const bool cached = bytes <= double(l2_cache_bytes() / 2);
-    const double writing = each_call ? transform + terms() * (cached ? kMove : kFromMemory) : 0;
+    const double writing = each_call ? transform + terms() * kShare : 0;
     return filter_vectors() * (writing + terms() * (cold + (cached ? 0 : blocks() * fetch(kFromShared))));
   }
 
   double cycles() const {
-    const double products = terms() * (vectors(out_channels) * (double(in_channels) * multiply() + 1) + 4);
+    const double products = terms() * (double(in_channels) * multiply() + vectors(out_channels));
     const double calls = blocks() * terms() * std::ceil(filter_vectors() / 256);
     return double(groups) * (double(tiles()) * (products + input_cycles() + output_cycles()) +
-                             filter_cycles() + calls * kCall + 4 * kTask);
+                             filter_cycles() + calls * kCall + kGroup);
   }
 
   // Chooses the schedule for the plan's schemes.

@@ -1,6 +1,6 @@
-// The cost model. Costs are in cycles of one core that starts two vector multiply-adds a cycle. The factors
-// in the methods' formulas are rough measurements on an AMD Zen 5; `benchmarks/sweep.py --algorithms` checks
-// the choices.
+// The cost model. Costs are in cycles of one core that starts two vector multiply-adds a cycle. They are
+// fitted to the times of all methods on thousands of random problems on an AMD Zen 5, so they include the
+// usual misses of its caches. `benchmarks/sweep.py --algorithms` checks the choices.
 #pragma once
 
 #include <optional>
@@ -11,12 +11,18 @@
 namespace convolt {
 
 constexpr double kMultiply = 0.5;  // a vector multiply-add
-constexpr double kMove = 2;        // a vector from one cache level to another
-constexpr double kTranspose = 3;   // the same with a change of layout
-constexpr double kFromShared = 4;  // a vector from the last-level cache
+// For each vector:
+constexpr double kStage = 5.9;      // a copy between an array and a slab
+constexpr double kTranspose = 7.6;  // the same with a change of layout
+constexpr double kPair = 2.9;       // the same for two channels, which are copied at stride 2
+constexpr double kPack = 10;        // packing filters, which are seldom in cache
+constexpr double kStore = 4.5;      // storing a sum
+constexpr double kMove = 2;         // from one cache level to another
+constexpr double kFromShared = 4;   // from the last-level cache
 constexpr double kFromMemory = 14;
-constexpr double kTask = 1000;        // setting up a task for one group
-constexpr double kPart = 40 * kTask;  // the least work worth a partial sum of a weight gradient
+
+constexpr double kTask = 1200;    // setting up a task for one group
+constexpr double kPart = 40'000;  // the least work worth a partial sum of a weight gradient
 
 constexpr Index kTaskBytes = 16 << 20;    // the promised bound on a thread's scratch
 constexpr Index kSpareBytes = 2 << 20;    // the part of that which is left for what the tasks share
@@ -28,11 +34,12 @@ struct Planner : ConvShape {
   const Machine& machine;
   bool gradient = false;  // of the weights
   Packing packing = Packing::kEachCall;
-  Index unit = 1;  // block sides are multiples of this
+  Index unit = 1;  // block sides are multiples of this: 2 if the results are pooled
 
-  // Each method has a cost (plan_direct.cpp, plan_winograd.cpp) and a way to be cut.
+  // Each method has a cost (plan_*.cpp) and a way to be cut.
   Choice direct() const;
   Choice planar(bool unfolded) const;
+  Choice scatter(bool dots) const;
   Choice depthwise() const;
   Choice depthwise_planar() const;
   std::optional<Choice> winograd() const;
@@ -40,6 +47,7 @@ struct Planner : ConvShape {
   void cut_direct(Plan& plan) const;
   void cut_direct_grad(Plan& plan) const;
   void cut_planar(Plan& plan) const;
+  void cut_scatter(Plan& plan) const;
   void cut_depthwise(Plan& plan) const;
   void cut_winograd(Plan& plan) const;
   void cut_winograd_grad(Plan& plan) const;
@@ -48,7 +56,12 @@ struct Planner : ConvShape {
   Plan cut(const Choice& choice) const { return cut(choice, threads_for(choice.cycles)); }
   Plan choose(Algorithm algorithm) const;
 
+  // Whether a choice for this shape also works with these layouts and this unit.
+  bool suits(const Choice& choice) const;
+
   bool winograd_applies() const;
+  bool streams_filters() const;
+  bool scatters() const;
   bool is_depthwise() const;
   bool slides_down() const;
   Index direct_bytes(const Blocks& blocks, Index channels) const;
@@ -64,8 +77,28 @@ struct Planner : ConvShape {
     return std::min(rows.stride, rows.taps) * std::min(columns.stride, columns.taps);
   }
 
-  // A register tile of one vector's width loads as often as it multiplies.
-  double multiply() const { return out_channels <= machine.lanes ? 1.2 * kMultiply : kMultiply; }
+  // A multiply-add for each vector of output channels. A tile of one vector loads as often as it multiplies.
+  double multiply() const {
+    const bool lone = ceil_div(out_channels, machine.lanes) % (machine.panel / machine.lanes) == 1;
+    return (vectors(out_channels) + lone / 3.) * kMultiply;
+  }
+
+  // Moving one pixel's channels between an array and a slab.
+  double staging(Index channels, bool planar_array, bool planar_slab) const {
+    if (planar_array != planar_slab && channels > 1)
+      return channels > 2 ? vectors(channels) * kTranspose : kPair;
+    return (planar_slab ? double(channels) / double(machine.lanes) : vectors(channels)) * kStage;
+  }
+
+  // Whether the filters of a group outgrow the second-level cache.
+  bool many_weights() const { return weights() / groups > machine.fitting(l2_cache_bytes(), 1); }
+
+  // Packing a vector of filters.
+  double pack() const {
+    constexpr double kFar = 1.3;     // the factor for many weights
+    constexpr double kEmpty = 0.83;  // the taps' worth of a transposition that a short run leaves empty
+    return kPack * (many_weights() ? kFar : 1) * (1 + layouts.short_runs * kEmpty / double(taps()));
+  }
 
   // What the number of blocks should be a multiple of. A gradient's must not follow the thread count.
   Index block_multiple(const Plan& plan) const { return gradient ? 1 + (plan.cycles > kPart) : plan.threads; }

@@ -132,6 +132,7 @@ struct Conv : ConvShape {
   const T* bias;  // or null
   View<T> y;
   Epilogue<T> epilogue;
+  bool past_caches = false;  // whether `y` is better written straight to memory
 
   // The same with only a part of `y`, and the same part of the epilogue's arrays.
   Conv writing(const View<T>& part) const {

@@ -1,5 +1,5 @@
-// A slab is a task's own copy of the inputs that a block of outputs reads, padding included, laid out so
-// that neighbouring outputs read neighbouring cells whatever the stride.
+// A slab is a task's own copy of the inputs that a block of outputs reads, padding included. Unless it is
+// plain, neighbouring outputs read neighbouring cells whatever the stride.
 #pragma once
 
 #include "core/blocks.h"
@@ -12,6 +12,7 @@ struct Slab {
   Axis row_axis, column_axis;
   Block block;
   Runs rows, columns;
+  Index row_step = 1, column_step = 1;  // cells from one output to the next
 
   // An `unfolded` slab has a run for each column of taps, so that its rows are as long as the block's.
   Slab(const Axis& row_axis, const Axis& column_axis, const Block& block, bool unfolded = false)
@@ -21,18 +22,19 @@ struct Slab {
         rows(row_axis, block.rows.count),
         columns(column_axis, block.columns.count, unfolded) {}
 
-  // The same inputs as one run an axis, which is quicker to copy, where few of its cells go unread.
-  // Outputs then lie `step(axis)` cells apart.
-  static Slab plain(Axis rows, Axis columns, Block block) {
-    for (auto [axis, range] : {std::pair{&rows, &block.rows}, {&columns, &block.columns}}) {
-      const Index apart = step(*axis);
-      *range = {range->first * apart, (range->count - 1) * apart + 1};
-      axis->stride /= apart;
-    }
-    return {rows, columns, block};
-  }
-  static Index step(const Axis& axis) {
-    return axis.stride <= std::max(axis.taps, std::min<Index>(axis.reach({0, 1}).count, 4)) ? axis.stride : 1;
+  // The same inputs as one run an axis, which is quicker to copy. Unless `always`, only where few of its
+  // cells go unread.
+  static Slab plain(Axis rows, Axis columns, Block block, bool always = false) {
+    const auto merge = [&](Axis& axis, Range& range) {
+      const bool dense = axis.stride <= std::max(axis.taps, std::min<Index>(axis.reach({0, 1}).count, 4));
+      const Index step = always || dense ? std::exchange(axis.stride, 1) : 1;
+      range = {range.first * step, (range.count - 1) * step + 1};
+      return step;
+    };
+    const Index down = merge(rows, block.rows), across = merge(columns, block.columns);
+    Slab slab(rows, columns, block);
+    slab.row_step = down, slab.column_step = across;
+    return slab;
   }
 
   Index image_cells() const { return rows.length * columns.length; }
@@ -41,7 +43,7 @@ struct Slab {
 
   // The cell that tap (0, 0) of an output reads, and how much further another tap's lies.
   Index cell(Index image, Index row, Index column) const {
-    return image * image_cells() + row * columns.length + column;
+    return image * image_cells() + row * row_step * columns.length + column * column_step;
   }
   Index row_tap(Index tap) const { return along(rows, tap, columns.count * run_cells(), columns.length); }
   Index column_tap(Index tap) const { return along(columns, tap, run_cells(), 1); }

@@ -22,6 +22,7 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 struct Range {
   Index first, count;
   Index end() const { return first + count; }
+  Range times(Index factor) const { return {first * factor, count * factor}; }
   bool operator==(const Range&) const = default;
 };
 

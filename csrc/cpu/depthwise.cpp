@@ -1,327 +1,259 @@
-// Depthwise convolution on the image as it lies, with vectors along the channels or along the width. A strip
-// of outputs loads each input once and uses it for all the taps that read it.
+// Depthwise convolution, and groups of a few channels, by strips. Vectors go along the channels, or along the
+// width of each plane.
 #include "cpu/methods.h"
+#include "cpu/strips.h"
 
 namespace convolt::CONVOLT_TARGET {
 namespace {
 
-alignas(Vec) constexpr T kZeros[2 * kLanes] = {};
+using List = std::span<const Strips>;
 
-// Calls `use(output, tap, input)` for every pair of a strip's outputs and `Taps` adjacent taps, and
-// `fetch(cell)` only once for each input.
-template <int Taps, int Stride, class Fetch, class Use>
-CONVOLT_INLINE inline void slide(Fetch fetch, Use use) {
-  CONVOLT_UNROLL
-  for (int k = 0; k < (kStrip - 1) * Stride + Taps; k++) {
-    const Vec input = in_register(fetch(k));
-    CONVOLT_UNROLL
-    for (int t = 0; t < Taps; t++) {
-      if (k >= t && (k - t) % Stride == 0 && (k - t) / Stride < kStrip) use((k - t) / Stride, t, input);
-    }
-  }
-}
+// Packed filters go [input channel of a group][tap][output channel].
+struct Convolve {
+  const T *filters, *bias;
+  bool with_relu;
+  bool streams = false, alternates = false;  // whether results go past the caches, or to every other cell
 
-// Calls `body.operator()<Taps, Stride>()` with the way that strips slide along this axis.
-template <class Body>
-void with_taps(const Axis& axis, Body body) {
-  const bool strided = axis.stride > 1;
-  switch (strip_taps(axis)) {
-    case 7:
-      return body.template operator()<7, 1>();
-    case 5:
-      return strided ? body.template operator()<5, 2>() : body.template operator()<5, 1>();
-    case 3:
-      return strided ? body.template operator()<3, 2>() : body.template operator()<3, 1>();
-    case 2:
-      return body.template operator()<2, 1>();
-    default:
-      return body.template operator()<1, 1>();
-  }
-}
-
-// A block's inputs, clipped to the image, and its axes counted from the corners of both.
-struct Patch {
-  Axis rows, columns;
-  Input input;
-  bool skips_padding;
-  Index group_size;
-
-  Patch(const ConvShape& shape, const View<const T>& x, const Plan& plan, const Block& block, Range channels)
-      : rows(local(shape.rows, block.rows)),
-        columns(local(shape.columns, block.columns)),
-        input(shape.inputs_of(block).of(x, channels), plan.staged && channels.count > 1),
-        skips_padding(shape.skips_padding),
-        group_size(shape.in_channels) {}
-
-  static Axis local(const Axis& axis, Range outputs) {
-    const Range cells = axis.real_reach(outputs);
-    return {cells.count, outputs.count, axis.taps,
-            axis.stride, axis.dilation, cells.first - axis.source(outputs.first)};
-  }
-};
-
-// The inputs that a strip reads with one set of adjacent taps.
-struct Line {
-  Index offset, tap;
-  unsigned real;  // a bit for each input that is no padding
-  int partner;    // each lane reads the lane whose number differs in these bits
-};
-
-// With Taps = Stride = 1 a strip takes any stride and dilation. An Edge strip may reach into the padding, or
-// have fewer lanes or outputs than a whole one. One that Mixes serves groups of more than one channel.
-template <int Taps, int Stride, bool Mixes, bool Edge>
-struct Strip {
-  static constexpr int kTaps = Taps;
-  static constexpr bool kEdge = Edge;
-
-  const T* corner;
-  const Line *lines, *lines_end;
-  Index cell_stride, image, row, column, channel, lanes;
-
-  // Calls `begin(first tap)`, `use(output, tap - first tap, input)` and
-  // `end(first tap)` for each set of taps.
-  template <class Begin, class Use, class End>
-  CONVOLT_INLINE void read(Begin begin, Use use, End end) const {
-    for (const Line* line = lines; line < lines_end; line++) {
-      const T* cell = corner + line->offset + channel;
-      const unsigned real = line->real;
-      const IntVec partners = lane_numbers() ^ line->partner;
-      begin(line->tap);
-      slide<Taps, Stride>(
-          [&](int k) {
-            const T* here = std::exchange(cell, in_register(cell + cell_stride));
-            const Vec input = Edge ? load(either(real & 1u << k, here, kZeros), lanes) : load(here);
-            return Mixes ? pick(input, partners) : input;
-          },
-          use);
-      end(line->tap);
-    }
-  }
-};
-
-// Writes the lines of the strip at output (h, w), and returns their end.
-template <int Taps, int Stride>
-CONVOLT_INLINE inline Line* list_lines(const Patch& patch, Index h, Index w, Range tap_rows, Line* next) {
-  const Axis &rows = patch.rows, &columns = patch.columns;
-  const Shape stride = patch.input.view().stride;
-  for (Index j = 0; j < columns.taps; j += Taps) {
-    const Index step = Taps == 1 ? columns.stride : 1, count = (kStrip - 1) * Stride + Taps;
-    const Range cells = inside(columns.source(w, j), step, count, columns.inputs);
-    if (!cells.count && patch.skips_padding) continue;
-    for (Index i = tap_rows.first; i < tap_rows.end(); i++) {
-      const Index offset = i * rows.dilation * stride[kH] + j * columns.dilation * stride[kW];
-      const bool real_row = std::size_t(rows.source(h, i)) < std::size_t(rows.inputs);
-      const unsigned real = real_row ? (1u << cells.end()) - (1u << cells.first) : 0;
-      for (int partner = 0; partner < patch.group_size; partner++) {
-        *next++ = {offset, (partner * rows.taps + i) * columns.taps + j, real, partner};
-      }
-    }
-  }
-  return next;
-}
-
-// Calls `body(strip)` for each strip and vector of channels.
-template <int Taps, int Stride, bool Mixes, class Body>
-[[gnu::noinline, gnu::flatten]] void walk_strips(const Patch& patch, Body body) {
-  const View<const T> x = patch.input.view();
-  const Axis rows = patch.rows, columns = patch.columns;
-  const Index channels = x.size[kC], step = Taps == 1 ? columns.stride : 1;
-  const Scratch<Line> lines(rows.taps * columns.taps * patch.group_size);
-  // While a strip is read, the same columns of the rows that the next row of
-  // outputs adds are fetched, in order.
-  const Index fresh_rows =
-      patch.input.staged() || x.stride[kW] != channels || Taps == 1 ? 0 : std::min(rows.stride, rows.taps);
-  for (Index n = 0; n < x.size[kN]; n++) {
-    for (Index h = 0; h < rows.outputs; h++) {
-      const Range tap_rows = patch.skips_padding ? rows.live_taps({h, 1}) : Range{0, rows.taps};
-      Line* end = lines;
-      bool edge = true;
-      for (Index w = 0; w < columns.outputs; w += kStrip) {
-        // Strips that stay inside the row read alike.
-        if (edge || w + kStrip > columns.outputs || columns.pads({w, kStrip})) {
-          edge = w + kStrip > columns.outputs || columns.pads({w, kStrip}) ||
-                 (!patch.skips_padding && rows.pads({h, 1}));
-          end = list_lines<Taps, Stride>(patch, h, w, tap_rows, lines);
-        }
-        const T* corner = x.at(n, 0, rows.source(h), columns.source(w));
-        const T* upcoming = x.at(n, 0, rows.source(h + 1, rows.taps - 1), columns.source(w));
-        const auto run = [&]<bool Edge>(Index c, Index lanes) CONVOLT_INLINE {
-          for (Index i = 0; i < fresh_rows; i++) {
-            CONVOLT_UNROLL
-            for (Index k = 0; k < kStrip * Stride * kLanes; k += kLine)
-              prefetch(upcoming + c * kStrip * Stride - i * x.stride[kH] + k);
-          }
-          body(Strip<Taps, Stride, Mixes, Edge>{corner, lines, end, step * x.stride[kW], n, h, w, c, lanes});
-        };
-        Index c = 0;
-        for (; !edge && c + kLanes <= channels; c += kLanes) run.template operator()<false>(c, kLanes);
-        for (; c < channels; c += kLanes) run.template operator()<true>(c, std::min(kLanes, channels - c));
-      }
-    }
-  }
-}
-
-template <class Body>
-void for_each_strip(const Patch& patch, Body body) {
-  with_taps(patch.columns, [&]<int Taps, int Stride> {
-    constexpr bool kCanMix = Taps <= kMostMixedTaps;
-    if (patch.group_size > 1) return walk_strips<Taps, Stride, kCanMix>(patch, body);
-    walk_strips<Taps, Stride, false>(patch, body);
-  });
-}
-
-// One plane of a C-ordered image: vectors go along the width, and strips down the rows.
-// Both axes have `Stride`.
-template <int Taps, int Stride>
-[[gnu::noinline, gnu::flatten]] void convolve_plane(const Conv<T>& conv, const Block& block, const T* x,
-                                                    const T* filter, Index pitch, T bias, T* y) {
-  const Axis rows = conv.rows, columns = conv.columns;
-  const Index row_stride = conv.x.stride[kH], out_stride = conv.y.stride[kH];
-  const bool with_relu = early_relu(conv);
-  for (Index h = block.rows.first; h < block.rows.end(); h += kStrip) {
-    for (Index w = block.columns.first; w < block.columns.end(); w += kLanes) {
-      Vec sums[kStrip] = {};
-      // The strips of this band share out the rows that the next band adds, and fetch them in order.
-      for (Index k = 0; k < kStrip * Stride * Stride; k++) {
-        prefetch(x + rows.source(h + kStrip, Taps - 1) * row_stride +
-                 (w * kStrip * Stride + k * kLanes / Stride) * Stride);
-      }
-      for (Index j = 0; j < columns.taps; j++) {
-        const Index left = columns.source(w, j);
-        const Range real{-left, columns.inputs}, later{-left - kLanes, columns.inputs};
-        for (Index i = 0; i < rows.taps; i += Taps) {
-          const Index top = rows.source(h, i);
-          const T* cell = x + top * row_stride + left;
-          Vec weights[Taps];
-          CONVOLT_UNROLL
-          for (int t = 0; t < Taps; t++) weights[t] = splat(filter[((i + t) * columns.taps + j) * pitch]);
-          slide<Taps, Stride>(
-              [&](int k) {
-                const T* here = std::exchange(cell, in_register(cell + row_stride));
-                here = either(std::size_t(top + k) < std::size_t(rows.inputs), here, kZeros);
-                if (Stride == 1) return load(here, real);
-                return shuffle<[](int lane) { return 2 * lane; }>(load(here, real),
-                                                                  load(here + kLanes, later));
-              },
-              [&](int output, int t, Vec input) { sums[output] += weights[t] * input; });
-        }
-      }
+  template <class Visit>
+  CONVOLT_INLINE void operator()(const Visit& visit) const {
+    Vec sums[kStrips][kStrip];
+    const auto each = [&](auto body) CONVOLT_INLINE {
       CONVOLT_UNROLL
-      for (int i = 0; i < kStrip; i++) {
-        const Vec sum = with_relu ? relu(sums[i] + bias) : sums[i] + bias;
-        if (h + i < block.rows.end())
-          store(y + (h + i) * out_stride + w, sum, std::min(kLanes, block.columns.end() - w));
+      for (int i = 0; i < kStrips * kStrip; i++) body(sums[i / kStrip][i % kStrip]);
+    };
+    const Index k = visit.channel;
+    const Vec start = !bias ? Vec{} : Visit::kOfPlane ? splat(bias[k]) : load(bias + k, visit.y_lanes);
+    each([&](Vec& sum) CONVOLT_INLINE { sum = start; });
+
+    const T* const filter = filters + k;
+    visit.for_each_line([&]<int Taps>(Index tap, auto slide) CONVOLT_INLINE {
+      Vec weights[Taps];
+      CONVOLT_UNROLL
+      for (int t = 0; t < Taps; t++, tap = in_register(tap + visit.steps.weight))
+        weights[t] = in_register(Visit::kOfPlane ? splat(filter[tap]) : load(filter + tap));
+      slide([&](int strip, int i, int t, Vec input) CONVOLT_INLINE { sums[strip][i] += weights[t] * input; });
+    });
+    if (with_relu) each([](Vec& sum) CONVOLT_INLINE { sum = relu(sum); });
+
+    const auto write = [&](auto put) CONVOLT_INLINE {
+      visit.for_each_output([&](int strip, int i, T* to, Index n)
+                                CONVOLT_INLINE { put(to, sums[strip][i], n); });
+    };
+    if (Visit::kOfPlane && alternates)
+      return write([](T* to, Vec sum, Index n) { store_alternate(to, sum, n); });
+    if (Visit::kOfPlane) return write([](T* to, Vec sum, Index n) { store(to, sum, n); });
+    if (streams) return write([](T* to, Vec sum, Index) { stream(to, sum); });
+    const Lanes used = Lanes::of({0, visit.y_lanes}).held();
+    write([&](T* to, Vec sum, Index) { used.store(to, sum); });
+  }
+};
+
+// Adds to the sum of each channel's bias, and to those of its taps, which follow `pitch` later. Outputs
+// outside the block get a gradient of zero.
+struct Correlate {
+  T* sums;
+  Index channel_stride, pitch;
+
+  template <class Visit>
+  CONVOLT_INLINE void operator()(const Visit& visit) const {
+    T* const bias = sums + visit.channel * channel_stride;
+    Vec grads[kStrips][kStrip] = {}, totals[kStrips] = {};
+    visit.for_each_output([&](int strip, int i, const T* grad, Index n)
+                              CONVOLT_INLINE { totals[strip] += grads[strip][i] = load(grad, n); });
+    store(bias, load(bias) + (kStrips > 1 ? totals[0] + totals[kStrips - 1] : totals[0]));
+
+    T* const filter = bias + pitch;
+    visit.for_each_line([&]<int Taps>(Index tap, auto slide) CONVOLT_INLINE {
+      // Few taps need more sums to keep the pipes busy.
+      constexpr int kChains = Taps <= 5 ? kStrips : 1;
+      Vec taps[kChains][Taps] = {};
+      slide([&](int strip, int i, int t, Vec input)
+                CONVOLT_INLINE { taps[i % kChains][t] += grads[strip][i] * input; });
+      T* sum = filter + tap;
+      CONVOLT_UNROLL
+      for (int t = 0; t < Taps; t++, sum = in_register(sum + visit.steps.weight))
+        store(sum, load(sum) + (kChains > 1 ? taps[0][t] + taps[kChains - 1][t] : taps[0][t]));
+    });
+  }
+};
+
+enum class Prefetch { kNothing, kInputs, kBoth };
+
+// Calls `kernel(visit)` for all strips and each vector of whole groups.
+template <int Stride, Vectors Kind, class Element, class Kernel>
+[[gnu::noinline, gnu::flatten]] void walk_pixels(List list, const Patch::Steps steps, const ConvShape& shape,
+                                                 const View<const T> x, const View<Element> y, Prefetch fetch,
+                                                 const Kernel kernel) {
+  const Index in = Kind == kOfGroups ? shape.in_channels : 1,
+              out = Kind == kOfGroups ? shape.out_channels : 1;
+  const Index together = kLanes / std::max(in, out);
+  const IntVec leaders = lane_numbers() / Int(out) * Int(in);
+  const Index fresh_rows = (shape.rows.reach({0, kStrips}).count - kStrips * Stride) * x.stride[kH];
+  for (Index n = 0; n < x.size[kN]; n++) {
+    for (const Strips& strips : list) {
+      // Each vector of channels fetches a share of the rows that `later` is the first to read.
+      const Strips& later = *std::min(&strips + 2 / Stride, &list.back());
+      for (Index c = 0, k = 0; k < y.size[kC]; c += together * in, k += together * out) {
+        const T* x_ahead = x.at(n, 0) + later.input + fresh_rows + c * kStrip * Stride;
+        const T* y_ahead = y.at(n, 0) + later.output + k * kStrip;
+        kernel(Visit<Stride, Kind, Element>{
+            .strips = strips,
+            .steps = steps,
+            .x = x.at(n, 0) + c,
+            .y = y.at(n, 0) + k,
+            .channel = k,
+            .x_ahead = {fetch != Prefetch::kNothing ? x_ahead : nullptr, x.stride[kH]},
+            .y_ahead = {fetch == Prefetch::kBoth ? y_ahead : nullptr, y.stride[kH]},
+            .x_lanes = Lanes::of({0, std::min(together * in, x.size[kC] - c)}),
+            .y_lanes = std::min(together * out, y.size[kC] - k),
+            .leaders = leaders});
       }
     }
   }
+}
+
+// The same for each plane of `y`, whose channels are `out`. The rows of `x` are contiguous.
+template <int Stride, class Element, class Kernel>
+[[gnu::noinline, gnu::flatten]] void walk_planes(List list, const Patch::Steps steps, const ConvShape& shape,
+                                                 const View<const T> x, const View<Element> y, Range out,
+                                                 const Kernel kernel) {
+  // Planes are fetched in the order of their memory, a row of strips and this many elements ahead.
+  constexpr Index kLead = 1024;
+  for (Index n = 0; n < x.size[kN]; n++) {
+    Index group = out.first / shape.out_channels, place = out.first % shape.out_channels;
+    for (Index k = 0; k < out.count; k++) {
+      const T* const plane = x.at(n, group * shape.in_channels);
+      if (++place == shape.out_channels) place = 0, group++;
+      Ahead x_ahead{plane + list[0].input + kStrip * Stride * x.stride[kH] + kLead, kStrip * Stride * kLanes};
+      Ahead y_ahead{y.at(n, k) + list[0].output + kStrip * y.stride[kH] + kLead, kStrip * kLanes};
+      for (const Strips& strips : list) {
+        kernel(Visit<Stride, kOfColumns, Element>{strips, steps, plane, y.at(n, k), k, x_ahead, y_ahead});
+        x_ahead.data += strips.count * strips.width * Stride * Stride;
+        y_ahead.data += strips.count * strips.width;
+      }
+    }
+  }
+}
+
+template <class Element, class Kernel>
+void slide_along_rows(const ConvShape& shape, const Block& block, const Input& input, const View<Element>& y,
+                      Index pitch, Prefetch fetch, Kernel kernel) {
+  const View<const T> x = input.view();
+  const Patch patch(shape, block, x.stride, y.stride, pitch, false);
+  if (input.staged() || x.stride[kW] != x.size[kC] || shape.rows.stride != patch.sliding.stride)
+    fetch = Prefetch::kNothing;
+  constexpr std::array kWalks{
+      walk_pixels<1, kOfChannels, Element, Kernel>, walk_pixels<2, kOfChannels, Element, Kernel>,
+      walk_pixels<1, kOfGroups, Element, Kernel>, walk_pixels<2, kOfGroups, Element, Kernel>};
+  const auto walk = kWalks[(shape.in_channels * shape.out_channels > 1) * 2 + patch.sliding.stride - 1];
+  patch.for_each_list([&](List list) { walk(list, patch.steps, shape, x, y, fetch, kernel); });
+}
+
+template <class Element, class Kernel>
+void slide_down_columns(const ConvShape& shape, const Block& block, const View<const T>& images,
+                        const View<Element>& y, Range out, Index pitch, Kernel kernel) {
+  const View<const T> x = shape.inputs_of(block).of(images, {0, images.size[kC]});
+  const Patch patch(shape, block, x.stride, y.stride, pitch, true);
+  const auto walk =
+      patch.sliding.stride == 1 ? walk_planes<1, Element, Kernel> : walk_planes<2, Element, Kernel>;
+  patch.for_each_list([&](List list) { walk(list, patch.steps, shape, x, y, out, kernel); });
+}
+
+Convolve convolve(const ConvTask& task, Range out) {
+  const T* const bias = task.conv.bias;
+  return {task.packed + out.first, bias ? bias + out.first : nullptr, early_relu(task.conv)};
+}
+
+// Whether every vector of results is a whole, aligned one.
+bool fills_vectors(const ConvShape& shape, const View<T>& y) {
+  return is_aligned(y.data) && (y.size[kC] | y.stride[kN] | y.stride[kH] | y.stride[kW]) % kLanes == 0 &&
+         kLanes % shape.out_channels == 0 && shape.in_channels <= shape.out_channels;
+}
+
+// Hands over sums that go [bias, then each input channel and tap][output channel].
+void add_sums(const GradientRound& round, T* sums, Index pitch, Range out) {
+  const WeightGrad<T>& p = round.sum.problem;
+  round.add_bias(pixel_major(sums, {1, out.count, 1, 1}, pitch), out.first);
+  // A gradient that is not finite has to show, even where its window holds nothing but padding.
+  for (Index k = 0; k < out.count; k++) sums[pitch + k] += 0 * sums[k];
+  const Shape size{out.count, p.in_channels, p.rows.taps, p.columns.taps};
+  round.add_filters(View<T>{sums + pitch, size, {1, p.taps() * pitch, p.columns.taps * pitch, pitch}},
+                    out.first, 0);
 }
 
 }  // namespace
 
-// Filters are packed [partner][tap][channel]: output channel k takes channel k ^ partner of its group.
 void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* to) {
-  const Index size = shape.in_channels, pitch = round_up(shape.groups * size, kLanes);
-  for (Index k = 0; k < size; k++) {
-    for (Index c = 0; c < size; c++) {
+  const Index pitch = depthwise_pitch(shape);
+  zero(to, shape.in_channels * shape.taps() * pitch);
+  for (Index k = 0; k < shape.out_channels; k++) {
+    for (Index c = 0; c < shape.in_channels; c++) {
       const View<const T> from = filters.across_groups(shape.groups, k, c);
-      copy(from, tap_major(to + (k ^ c) * shape.taps() * pitch + k, from.size, pitch)
-                     .slice(kN, {0, shape.groups}, size));
+      copy(from, tap_major(to + c * shape.taps() * pitch + k, from.size, pitch)
+                     .slice(kN, {0, shape.groups}, shape.out_channels));
     }
   }
 }
 
 void depthwise_task(const ConvTask& task) {
-  const Conv<T>& conv = task.conv;
-  const Range channels = task.channels.groups;
-  const Patch patch(conv, conv.x, task.plan, task.block, channels);
-  const Results results(conv, task.block, channels);
-  const View<T> y = results.view();
-  const T *filters = task.packed + channels.first, *bias = conv.bias ? conv.bias + channels.first : nullptr;
-  const Index pitch = round_up(conv.x.size[kC], kLanes);
-  const bool with_relu = early_relu(conv);
-  for_each_strip(patch, [=]<class S>(const S& strip) CONVOLT_INLINE {
-    const Index c = strip.channel, lanes = strip.lanes;
-    Vec sums[kStrip] = {}, weights[S::kTaps];
-    strip.read(
-        [&](Index tap) CONVOLT_INLINE {
-          CONVOLT_UNROLL
-          for (int t = 0; t < S::kTaps; t++) weights[t] = load(filters + (tap + t) * pitch + c, lanes);
-        },
-        [&](int i, int t, Vec input) CONVOLT_INLINE { sums[i] += weights[t] * input; }, [](Index) {});
-    const Vec shift = bias ? load(bias + c, lanes) : Vec{};
-    T* out = y.at(strip.image, 0, strip.row, strip.column) + c;
-    CONVOLT_UNROLL
-    for (int i = 0; i < kStrip; i++, out += y.stride[kW]) {
-      const Vec sum = sums[i] + shift;
-      if (!S::kEdge || strip.column + i < y.size[kW]) store(out, with_relu ? relu(sum) : sum, lanes);
-    }
-  });
-  finish(conv, task.block, channels.first, y);
+  const auto& [conv, plan, packed, block, channels] = task;
+  const Range in = channels.groups.times(conv.in_channels), out = channels.groups.times(conv.out_channels);
+  const Input x(conv.inputs_of(block).of(conv.x, in), plan.staged && in.count > 1);
+  const Results results(conv, block, out);
+  const View<T>& y = results.view();
+  Convolve kernel = convolve(task, out);
+  kernel.streams = conv.past_caches && results.in_place() && fills_vectors(conv, y);
+  slide_along_rows(conv, block, x, y, depthwise_pitch(conv),
+                   kernel.streams ? Prefetch::kInputs : Prefetch::kBoth, kernel);
+  if (kernel.streams) finish_streaming();
+  finish(conv, block, out.first, y);
 }
 
 void depthwise_planar_task(const ConvTask& task) {
-  const Conv<T>& conv = task.conv;
-  const Range images = task.block.images, channels = task.channels.groups;
-  with_taps(conv.rows, [&]<int Taps, int Stride> {
-    for (Index n = images.first; n < images.end(); n++) {
-      for (Index c = channels.first; c < channels.end(); c++) {
-        convolve_plane<Taps, Stride>(conv, task.block, conv.x.at(n, c), task.packed + c,
-                                     round_up(conv.groups, kLanes), conv.bias ? conv.bias[c] : 0,
-                                     conv.y.at(n, c));
-      }
-    }
-  });
-  finish(conv, task.block, channels.first, task.block.of(conv.y, channels));
+  const auto& [conv, plan, packed, block, channels] = task;
+  const Range out = channels.outputs(conv.out_channels);
+  const View<T> y = block.of(conv.y, out);
+  Convolve kernel = convolve(task, out);
+  kernel.alternates = y.stride[kW] == 2;
+  slide_down_columns(conv, block, conv.x, y, out, depthwise_pitch(conv), kernel);
+  finish(conv, block, out.first, y);
 }
 
-// Outputs that a strip has past the end of its row get a gradient of zero.
 void depthwise_round(const GradientRound& round) {
   const WeightGrad<T>& p = round.sum.problem;
-  const Range channels = round.channels.groups;
-  const Index pitch = round_up(channels.count, kLanes), rows = p.taps() * p.in_channels,
-              size = (rows + 1) * pitch;
+  const Range in = round.channels.groups.times(p.in_channels),
+              out = round.channels.groups.times(p.out_channels);
+  const Index pitch = round_up(out.count, kLanes) + kLanes, size = (p.taps() * p.in_channels + 1) * pitch;
   const Scratch<T> totals(size), block_sums(size);
-  T *const sums = block_sums, *const bias_sums = sums + rows * pitch;
   zero(totals, size);
   for (Index b = round.blocks.first; b < round.blocks.end(); b++) {
     const Block block = round.sum.plan.blocks[b];
-    const Patch patch(p, p.x, round.sum.plan, block, channels);
-    const Input grad(block.of(p.grad_y, channels));
-    const View<const T> g = grad.view();
-    zero(sums, size);
-    for_each_strip(patch, [=]<class S>(const S& strip) CONVOLT_INLINE {
-      const Index c = strip.channel, lanes = strip.lanes;
-      Vec grads[kStrip], taps[S::kTaps], total{};
-      const T* in = g.at(strip.image, 0, strip.row, strip.column) + c;
-      CONVOLT_UNROLL
-      for (int i = 0; i < kStrip; i++, in += g.stride[kW]) {
-        total += grads[i] = !S::kEdge || strip.column + i < g.size[kW] ? load(in, lanes) : Vec{};
-      }
-      store(bias_sums + c, load(bias_sums + c) + total);
-      strip.read([](Index) {},
-                 [&](int i, int t, Vec input)
-                     CONVOLT_INLINE { taps[t] = i ? taps[t] + grads[i] * input : grads[i] * input; },
-                 [&](Index tap) CONVOLT_INLINE {
-                   CONVOLT_UNROLL
-                   for (int t = 0; t < S::kTaps; t++)
-                     store(sums + (tap + t) * pitch + c, load(sums + (tap + t) * pitch + c) + taps[t]);
-                 });
-    });
-    add(sums, totals, size);
+    const Input x(p.inputs_of(block).of(p.x, in), round.sum.plan.staged && in.count > 1),
+        grad(block.of(p.grad_y, out));
+    zero(block_sums, size);
+    slide_along_rows(p, block, x, grad.view(), pitch, Prefetch::kBoth, Correlate{block_sums, 1, pitch});
+    add(block_sums, totals, size);
   }
-  round.add_bias(pixel_major(totals + rows * pitch, {1, channels.count, 1, 1}, pitch), channels.first);
-  // A gradient that is not finite has to show, even where its window holds nothing but skipped padding.
-  for (Index c = 0; c < channels.count; c++) totals[c] += 0 * totals[rows * pitch + c];
-  // From partners back to input channels.
-  const Index group = p.in_channels, plane = p.taps() * pitch;
-  for (Index i = 0; group > 1 && i < group * plane; i += kLanes) {
-    for (Index k = 0, c = i / plane; k < kLanes; k++)
-      sums[i + k] = totals[(c ^ (k & (group - 1))) * plane + i - c * plane + k];
+  add_sums(round, totals, pitch, out);
+}
+
+void depthwise_planar_round(const GradientRound& round) {
+  const WeightGrad<T>& p = round.sum.problem;
+  const Range out = round.channels.outputs(p.out_channels);
+  const Index rows = p.taps() * p.in_channels + 1;
+  const Scratch<T> totals(rows * out.count), sums(rows * out.count * kLanes);
+  zero(totals, rows * out.count);
+  for (Index b = round.blocks.first; b < round.blocks.end(); b++) {
+    const Block block = round.sum.plan.blocks[b];
+    zero(sums, rows * out.count * kLanes);
+    slide_down_columns(p, block, p.x, block.of(p.grad_y, out), out, kLanes,
+                       Correlate{sums, rows * kLanes, kLanes});
+    for (Index k = 0; k < out.count; k++) {
+      for (Index i = 0; i < rows; i++)
+        totals[i * out.count + k] += sum_lanes(load(sums + (k * rows + i) * kLanes));
+    }
   }
-  const Shape filters{channels.count, group, p.rows.taps, p.columns.taps};
-  round.add_filters(
-      View<T>{group > 1 ? sums : totals.data(), filters, {1, plane, p.columns.taps * pitch, pitch}},
-      channels.first, 0);
+  add_sums(round, totals, out.count, out);
 }
 
 }  // namespace convolt::CONVOLT_TARGET

@@ -4,6 +4,16 @@
 
 namespace convolt::CONVOLT_TARGET {
 
+namespace {
+
+// The memory of a block of an array, if it is one piece.
+Upcoming whole_pixels(const View<const T>& block) {
+  const Loops loops = merged_loops(block.size, block.stride, block.stride);
+  return {block.data, loops[0].from == 1 && loops[1].count == 1 ? block.count() : 0};
+}
+
+}  // namespace
+
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to) {
   const View<const T> from = filters.group(chunk.group).slice(kN, chunk.out).slice(kC, chunk.in);
   zero_spare_lanes(to, from.count() / chunk.out.count, chunk.out.count);
@@ -21,8 +31,7 @@ DirectBlock::DirectBlock(const ConvShape& shape, const View<const T>& x, const B
       copy_(in_place_ ? 0 : stride_ * (planar_ ? x.size[kC] : slab_.cells())),
       tables_(block.pixels() + (shape.taps() > 1 ? shape.taps() * x.size[kC] : 0)) {
   const Index cell = planar_ ? 1 : stride_, channel = in_place_ ? x.stride[kC] : planar_ ? stride_ : 1;
-  Shape stride{slab_.image_cells() * cell, channel, Slab::step(shape.rows) * slab_.columns.length * cell,
-               Slab::step(shape.columns) * cell};
+  Shape stride{slab_.cell(1, 0, 0) * cell, channel, slab_.cell(0, 1, 0) * cell, slab_.cell(0, 0, 1) * cell};
   data = copy_;
   if (in_place_) {
     data = x.at(block.images.first, 0, shape.rows.source(block.rows.first),
@@ -78,6 +87,9 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
       pack_chunk(conv.filters, chunk, own);
       whole.upcoming[0] = next_filters(conv, chunk);
     }
+    // Pixels that are read where they lie are fetched two tiles ahead.
+    if (in_place_ && taps == 1 && !pixels.table && panel.first == 0)
+      whole.upcoming[1] = {data + 2 * kTileRows * pixels.stride + in.first * all, in.count * all};
     whole.beta = in.first > 0;
     if (in.end() == conv.in_channels) {
       whole.column_bias = conv.bias ? conv.bias + group * conv.out_channels + panel.first : nullptr;
@@ -136,6 +148,14 @@ void direct_round(const GradientRound& round) {
         const Product::Left transposed{inputs.data, inputs.steps, inputs.pixels};
         Product product{rows, width, block.pixels(), transposed, {grad.view.data, width}, {sum, width}};
         product.beta = i > round.blocks.first;
+        if (i + 1 < round.blocks.end()) {  // each panel fetches its share of the next block
+          const Block next = round.sum.plan.blocks[i + 1];
+          const Range turn{panel.first - out.first, panel.count};
+          product.upcoming[0] = whole_pixels(p.inputs_of(next).of(p.x, x_channels)).part(turn, out.count);
+          product.upcoming[1] =
+              whole_pixels(next.of(p.grad_y, {group * p.out_channels + out.first, out.count}))
+                  .part(turn, out.count);
+        }
         multiply_in_runs(product, kDepthRun);
         if (i + 1 < round.blocks.end()) return;
         round.add_filters(tap_major(sum, {panel.count, in.count, p.rows.taps, p.columns.taps}, width), first,

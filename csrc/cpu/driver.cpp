@@ -9,22 +9,20 @@
 namespace convolt::CONVOLT_TARGET {
 namespace {
 
-bool is_depthwise(const Plan& plan) {
-  return plan.method == Method::kDepthwise || plan.method == Method::kDepthwisePlanar;
-}
 bool transforms_ahead(const Plan& plan) { return plan.method == Method::kWinograd && plan.shared; }
 
 Index packed_size(const ConvShape& shape, const Plan& plan) {
+  if (plan.method == Method::kScatter) return 0;
   if (plan.method == Method::kPlanar) return shape.weights();
-  if (is_depthwise(plan))
-    return shape.taps() * shape.in_channels * round_up(shape.groups * shape.in_channels, kLanes);
+  if (plan.depthwise()) return shape.taps() * shape.in_channels * depthwise_pitch(shape);
   const FilterChunk end{shape.groups, {0, 0}, {0, 0}};
   return transforms_ahead(plan) ? transformed_offset(shape, plan, end)
                                 : packed_offset(shape, end, shape.taps());
 }
 
 void pack_into(const ConvShape& shape, const Filters<const T>& filters, const Plan& plan, T* to) {
-  if (is_depthwise(plan)) return pack_depthwise(shape, filters, to);
+  if (plan.method == Method::kScatter) return;
+  if (plan.depthwise()) return pack_depthwise(shape, filters, to);
   const int threads = threads_for(packed_size(shape, plan) / 4.);
   if (plan.method == Method::kPlanar) {
     const Index size = shape.weights() / shape.groups;
@@ -57,8 +55,8 @@ Memory pack(const ConvShape& shape, const Filters<const T>& filters, const Plan&
 }
 
 void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
-  constexpr void (*kTasks[])(const ConvTask&) = {direct_task, planar_task, depthwise_task,
-                                                 depthwise_planar_task, winograd_task};
+  constexpr void (*kTasks[])(const ConvTask&) = {direct_task,           planar_task,   depthwise_task,
+                                                 depthwise_planar_task, winograd_task, scatter_task};
   if (!packed && plan.method == Method::kPlanar && problem.filters.c_ordered(problem.groups))
     packed = problem.filters.first.data;
   const bool pack_now = plan.shared && !packed;
@@ -78,8 +76,8 @@ void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
 }
 
 Verdict weight_grad(const WeightGrad<T>& problem, const Plan& plan) {
-  constexpr void (*kRounds[])(const GradientRound&) = {direct_round, planar_round, depthwise_round, nullptr,
-                                                       winograd_round};
+  constexpr void (*kRounds[])(const GradientRound&) = {direct_round, planar_round, depthwise_round,
+                                                       depthwise_planar_round, winograd_round};
   GradientSum sum(problem, plan);
   const double energy = sum.run(kRounds[int(plan.method)]);
   if (!std::isfinite(energy)) return Verdict::kNotFinite;

@@ -45,7 +45,8 @@ void Guard::measure(const T* inputs, Index width) {
 }
 
 void Guard::sum_windows() {
-  const Index cells = slab_.cell(block_.images.count - 1, block_.rows.count - 1, block_.columns.count);
+  const Index cells =
+      slab_.cell(block_.images.count - 1, block_.rows.count - 1, block_.columns.count - 1) + 1;
   zero(windows_, cells);
   for (Index i = 0; i < shape_.rows.taps; i++) {
     for (Index j = 0; j < shape_.columns.taps; j++)
@@ -77,21 +78,30 @@ void Guard::judge() {
   Vec faintest = splat(std::numeric_limits<T>::max());
   for (Index image = 0; image < block_.images.count; image++) {
     for (Index row = 0; row < block_.rows.count; row++) {
-      for_each_vector(block_.columns.count, [&](Index column, Index lanes) {
-        const Vec window = load(windows_ + slab_.cell(image, row, column), lanes);
+      for_each_vector(slab_.cell(0, 0, block_.columns.count - 1) + 1, [&](Index cell, Index lanes) {
+        const Vec window = load(windows_ + slab_.cell(image, row, 0) + cell, lanes);
         faintest = ((window < faintest) & (lane_numbers() < Int(lanes))) ? window : faintest;
       });
     }
   }
   bool sound = true;
   for (int i = 0; i < kLanes; i++) sound &= tolerable(peak * even_noise_, faintest[i]);
-  if (!sound) for_each_tile(plan_, block_, [&](Index, const Tile& tile) { judge_tile(tile); });
+  if (sound) return;
+
+  // So do most tiles of the others.
+  for_each_tile(plan_, block_, [&](Index, const Tile& tile) {
+    bool passes = true;
+    for_each_output(tile,
+                    [&](Index, Index, Index, T window) { passes &= tolerable(peak * even_noise_, window); });
+    if (!passes) judge_tile(tile);
+  });
 }
 
 // noise = S_rows E S_columns^T, with the schemes' spreads S and the tile's energies E summed over its pieces.
 void Guard::judge_tile(const Tile& tile) {
   const Scheme &down = *plan_.rows.scheme, &across = *plan_.columns.scheme;
-  const Index row_stride = plan_.rows.spacing * slab_.columns.length, column_stride = plan_.columns.spacing;
+  const Index row_stride = slab_.cell(0, plan_.rows.spacing, 0),
+              column_stride = slab_.cell(0, 0, plan_.columns.spacing);
   double mixed[kMaxPoints][kMaxPoints] = {};  // [input column][output row]
   for_each_piece_pair(plan_, [&](Piece row_piece, Piece column_piece, Index) {
     const T* energy = energy_ + slab_.cell(tile.image, tile.row, tile.column) +

@@ -51,6 +51,11 @@ inline Upcoming next_filters(const Conv<T>& conv, const FilterChunk& chunk) {
 // Writes a chunk tap-major, with zeros in the spare lanes.
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to);
 
+// A vector may start at any group, and an odd number of lines keeps the taps in different cache sets.
+inline Index depthwise_pitch(const ConvShape& shape) {
+  return kMachine.odd_lines(shape.groups * shape.out_channels + kLanes - 1);
+}
+
 void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* to);
 
 // Writes a tap-major chunk in the Winograd domain, [term][channel][width].
@@ -94,10 +99,12 @@ void planar_task(const ConvTask& task);
 void depthwise_task(const ConvTask& task);
 void depthwise_planar_task(const ConvTask& task);
 void winograd_task(const ConvTask& task);
+void scatter_task(const ConvTask& task);
 
 void direct_round(const GradientRound& round);
 void planar_round(const GradientRound& round);
 void depthwise_round(const GradientRound& round);
+void depthwise_planar_round(const GradientRound& round);
 void winograd_round(const GradientRound& round);
 
 }  // namespace convolt::CONVOLT_TARGET

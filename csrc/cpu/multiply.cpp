@@ -7,7 +7,7 @@ enum Table { kNoTable, kTableOfA, kTableOfB };
 
 struct Prefetcher {
   const char* next;
-  Index step;
+  Index step, jump;  // bytes from one step to the next, and more from one tile to the next
 };
 
 template <int Rows, int Columns, class Body>
@@ -37,11 +37,11 @@ CONVOLT_INLINE inline void store_tile(const Product& p, Vec (&sums)[Rows][Vector
 
 template <int Rows, int Vectors, Table Steps>
 [[gnu::flatten]] void multiply_tiles(const Product& p, Range rows, Range columns, Prefetcher* prefetchers) {
-  for (Index column = columns.first; column < columns.end(); column += kPanel) {
+  for (Index column = columns.first; column < columns.end(); column += Vectors * kLanes) {
     for (Index row = rows.first; row < rows.end(); row += Rows) {
       const T* a[Rows];
       for_tile<Rows, 1>([&](int i, int) { a[i] = p.a.data + p.a.rows[row + i]; });
-      const T* b = p.b.data + column / kPanel * p.b.panel;
+      const T* b = p.b.data + column / kPanel * p.b.panel + column % kPanel;
       const char *first = prefetchers[0].next, *second = prefetchers[1].next;
       Vec sums[Rows][Vectors] = {};
       Index k = 0, a_offset = 0;
@@ -53,13 +53,14 @@ template <int Rows, int Vectors, Table Steps>
         for_tile<Rows, Vectors>([&](int i, int j) { sums[i][j] += element(a[i] + a_offset) * from_b[j]; });
         if constexpr (Steps != kTableOfA) a_offset += p.a.steps.stride;
         if constexpr (Steps != kTableOfB) b += p.b.steps.stride;
-        if constexpr (Steps != kTableOfB && Vectors == kTileVectors) {
+        if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) {
           prefetch(first += prefetchers[0].step);
-          if constexpr (kVectorBytes == kCacheLine) prefetch(second += prefetchers[1].step);
+          if constexpr (kVectorBytes == kCacheLine && Steps != kTableOfB)
+            prefetch(second += prefetchers[1].step);
         }
       } while (++k < p.depth);
-      prefetchers[0].next = first;
-      prefetchers[1].next = second;
+      prefetchers[0].next = first + prefetchers[0].jump;
+      prefetchers[1].next = second + prefetchers[1].jump;
       store_tile(p, sums, row, column);
     }
   }
@@ -111,12 +112,14 @@ void multiply_columns(const Product& p, Range columns, Index vectors) {
   const Index tiles =
       vectors == kTileVectors ? ceil_div(p.rows, kTileRows) : ceil_div(p.rows, kNarrowTileRows);
   const Index height = p.rows / tiles, tall_rows = p.rows % tiles * (height + 1);
-  const Index steps = tiles * p.depth * ceil_div(columns.count, kPanel);
   Prefetcher prefetchers[2];
   for (int i = 0; i < 2; i++) {
-    const auto [data, count] = p.upcoming[i];
-    prefetchers[i] = {reinterpret_cast<const char*>(count ? data : p.b.data),
-                      count ? std::min(kCacheLine, ceil_div(count * sizeof(T), steps)) : 0};
+    const auto [data, count, stride] = p.upcoming[i];
+    const Index turns = tiles * ceil_div(columns.count, vectors * kLanes) * (stride ? 1 : p.depth);
+    const Index share = count ? std::min(kCacheLine, ceil_div(count * sizeof(T), turns)) : 0,
+                step = stride * Index(sizeof(T));
+    prefetchers[i] = {reinterpret_cast<const char*>(count ? data : p.b.data) - step, stride ? step : share,
+                      stride ? share - p.depth * step : 0};
   }
   if (tall_rows) kernel[height](p, {0, tall_rows}, columns, prefetchers);
   kernel[height - 1](p, {tall_rows, p.rows - tall_rows}, columns, prefetchers);
@@ -125,9 +128,14 @@ void multiply_columns(const Product& p, Range columns, Index vectors) {
 }  // namespace
 
 void multiply(const Product& p) {
-  const Index vectors = ceil_div(p.columns, kLanes), wide = vectors / kTileVectors * kPanel;
-  if (wide) multiply_columns(p, {0, wide}, kTileVectors);
-  if (wide < p.columns) multiply_columns(p, {wide, p.columns - wide}, vectors % kTileVectors);
+  // Vectors are dealt evenly into panels too, unless `b` is packed.
+  const Index vectors = ceil_div(p.columns, kLanes), panels = ceil_div(vectors, kTileVectors);
+  const Index width = p.b.panel == kPanel ? ceil_div(vectors, panels) : kTileVectors;
+  const Index wide = p.b.panel == kPanel ? vectors - panels * (width - 1) : vectors / width,
+              split = wide * width * kLanes;
+  if (wide) multiply_columns(p, {0, split}, width);
+  if (split < p.columns)
+    multiply_columns(p, {split, p.columns - split}, (vectors - wide * width) / (panels - wide));
 }
 
 void multiply_in_runs(Product p, Index run) {
@@ -136,14 +144,12 @@ void multiply_in_runs(Product p, Index run) {
   const Index runs = ceil_div(p.depth, run);
   for (Index i = 0; i < runs; i++) {
     const bool last = i == runs - 1;
-    p.depth = share(whole.depth, runs, i).count;
+    const Range steps = share(whole.depth, runs, i);
+    p.depth = steps.count;
     p.column_bias = last ? whole.column_bias : nullptr;
     p.row_bias = last ? whole.row_bias : nullptr;
     p.relu = last && whole.relu;
-    for (int j = 0; j < 2; j++) {
-      const Index count = whole.upcoming[j].count / runs;
-      p.upcoming[j] = {whole.upcoming[j].data + i * count, count};
-    }
+    for (int j = 0; j < 2; j++) p.upcoming[j] = whole.upcoming[j].part(steps, whole.depth);
     multiply(p);
     p.beta = 1;
     skip_steps(p.a, p.depth);

@@ -20,6 +20,13 @@ struct Offsets {
 struct Upcoming {
   const T* data = nullptr;
   Index count = 0;
+  Index stride = 0;  // unless 0, there are `count` elements for each step of the product, and this far apart
+
+  // What to fetch during some of the `all` steps.
+  Upcoming part(Range steps, Index all) const {
+    if (stride) return {data + steps.first * stride, count, stride};
+    return {data + count * steps.first / all, ceil_div(count * steps.count, all)};
+  }
 };
 
 // c[c.rows[i] + j] = alpha * sum over k of a[a.rows[i] + a.steps[k]] * b[b.steps[k] + j] + beta * c + bias.

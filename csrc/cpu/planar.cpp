@@ -41,6 +41,47 @@ Index cells_spanned(const Slab& slab, Index images) {
   return slab.cell(images - 1, slab.block.rows.count - 1, slab.block.columns.count);
 }
 
+// The planes that the next block of a pointwise convolution reads, from `channel` on.
+Upcoming next_inputs(const Conv<T>& conv, const Block& block, Index channel) {
+  if (conv.taps() > 1 || conv.rows.outputs > 1 || conv.x.stride[kW] != 1 || block.images.count > 1) return {};
+  const bool last = block.columns.end() == conv.columns.outputs;
+  return {conv.x.at(block.images.first + last, channel, 0, last ? 0 : block.columns.end()),
+          block.columns.count + kLine, conv.x.stride[kC]};
+}
+
+// The product for few pixels and many filters, which may come from memory. It takes some filters at a time
+// and fetches the next. A last vector that would be mostly empty is done with vectors along the sums.
+void multiply_by_filters(const Product& whole) {
+  const Index depth = whole.depth, rest = whole.columns % kLanes, odd = rest <= kLanes / 4 ? rest : 0,
+              columns = whole.columns - odd;
+  const Scratch<T> inputs(odd * depth);
+  for (Index i = 0; i < odd; i++) {
+    for (Index k = 0; k < depth; k++) inputs[i * depth + k] = whole.b.data[whole.b.steps[k] + columns + i];
+  }
+  constexpr Index kFilterBytes = 32 << 10, kUnit = kTileRows * kNarrowTileRows / 2;
+  for_each_piece({0, whole.rows}, round_up(kMachine.fitting(kFilterBytes, depth), kUnit), [&](Range filters) {
+    Product part = whole;
+    part.rows = filters.count;
+    part.columns = columns;
+    part.a.data += filters.first * depth;
+    part.c.data += whole.c.rows[filters.first];
+    if (part.row_bias) part.row_bias += filters.first;
+    part.upcoming[0] = {part.a.data + filters.count * depth,
+                        std::min(filters.count, whole.rows - filters.end()) * depth};
+    if (columns) multiply_in_runs(part, kDepthRun);
+    if (!odd) return;
+    const auto each = [&](auto body) {
+      for (Index k = 0; k < part.rows; k++) {
+        for (Index i = columns; i < whole.columns; i++) body(part.c.data[part.c.rows[k] + i], k);
+      }
+    };
+    each([&](T& sum, Index k) { sum = part.row_bias ? part.row_bias[k] : 0; });
+    add_dots({part.rows, odd, depth, part.a.data, depth, inputs, depth, part.c.data + columns,
+              part.c.rows.stride, 1});
+    if (part.relu) each([](T& sum, Index) { sum = relu(splat(sum))[0]; });
+  });
+}
+
 }  // namespace
 
 // `packed` holds the filters in C order.
@@ -54,9 +95,7 @@ void planar_task(const ConvTask& task) {
   load_planes(x, slab, plane, inputs);
   const TapOffsets steps(slab, conv.in_channels, plane);
 
-  // A task has several groups or a part of one, so its output channels are adjacent.
-  const Range out{channels.groups.first * conv.out_channels + channels.out.first,
-                  channels.groups.count * channels.out.count};
+  const Range out = channels.outputs(conv.out_channels);
   const View<T> y = block.of(conv.y, out);
   const bool in_place = !conv.epilogue.pool && lies_like(slab, y);
   const Index out_plane = kMachine.odd_lines(slab.run_cells());
@@ -74,7 +113,8 @@ void planar_task(const ConvTask& task) {
       Product product{channels.out.count, cells_spanned(slab, images), depth, filters, planes, sums};
       product.row_bias = conv.bias ? conv.bias + out.first + k : nullptr;
       product.relu = early_relu(conv);
-      multiply_in_runs(product, kDepthRun);
+      product.upcoming[0] = next_inputs(conv, block, in.first + g * conv.in_channels);
+      plan.streams_filters ? multiply_by_filters(product) : multiply_in_runs(product, kDepthRun);
     }
   }
   finish(conv, block, out.first, results);
@@ -85,7 +125,7 @@ void planar_round(const GradientRound& round) {
   const WeightGrad<T>& p = round.sum.problem;
   const Channels& channels = round.channels;
   const Index groups = channels.groups.count, rows = p.taps() * p.in_channels;
-  const Range out{channels.groups.first * p.out_channels + channels.out.first, groups * channels.out.count};
+  const Range out = channels.outputs(p.out_channels);
   const View<const T> x = p.x.slice(kC, {channels.groups.first * p.in_channels, groups * p.in_channels});
   const Scratch<T> sums(rows * out.count);
   zero(sums, rows * out.count);

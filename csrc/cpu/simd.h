@@ -143,22 +143,39 @@ CONVOLT_INLINE inline void store(T* p, Vec v, Index n) {
 #endif
 }
 
-// The same for any run of lanes, which may reach past either end of the vector.
-CONVOLT_INLINE inline Vec load(const T* p, Range lanes) {
-  const Index first = std::clamp<Index>(lanes.first, 0, kLanes),
-              end = std::clamp<Index>(lanes.end(), first, kLanes);
+// Any run of a vector's lanes, for loads and stores that touch no other memory.
+struct Lanes {
 #if defined(__AVX512F__)
-  return CONVOLT_TYPED(_mm512_maskz_loadu)((1u << end) - (1u << first), p);
-#elif defined(__AVX2__)
-  return CONVOLT_TYPED(_mm256_maskload)(
-      p, __m256i((lane_numbers() >= Int(first)) & (lane_numbers() < Int(end))));
+  std::uint16_t mask;
+
+  CONVOLT_INLINE static Lanes of(Range run) { return {std::uint16_t((1u << run.end()) - (1u << run.first))}; }
+  CONVOLT_INLINE Vec load(const T* p) const { return CONVOLT_TYPED(_mm512_maskz_loadu)(mask, p); }
+  CONVOLT_INLINE void store(T* p, Vec v) const { CONVOLT_TYPED(_mm512_mask_storeu)(p, mask, v); }
+
+  // Keeps the compiler from moving the mask into its register again for each use.
+  CONVOLT_INLINE Lanes held() const {
+    Lanes same = *this;
+    asm("" : "+Yk"(same.mask));
+    return same;
+  }
 #else
-  if (end - first == kLanes) return load(p);
-  Vec v{};
-  for (Index i = first; i < end; i++) v[i] = p[i];
-  return v;
+  int first, end;
+
+  CONVOLT_INLINE static Lanes of(Range run) { return {int(run.first), int(run.end())}; }
+  CONVOLT_INLINE Vec load(const T* p) const {
+#if defined(__AVX2__)
+    return CONVOLT_TYPED(_mm256_maskload)(p, __m256i((lane_numbers() >= first) & (lane_numbers() < end)));
+#else
+    if (end - first == kLanes) return CONVOLT_TARGET::load(p);
+    Vec v{};
+    for (int i = first; i < end; i++) v[i] = p[i];
+    return v;
 #endif
-}
+  }
+  CONVOLT_INLINE void store(T* p, Vec v) const { CONVOLT_TARGET::store(p, v, end); }  // for runs from lane 0
+  CONVOLT_INLINE Lanes held() const { return *this; }
+#endif
+};
 
 inline bool is_aligned(const T* p) { return reinterpret_cast<std::uintptr_t>(p) % kVectorBytes == 0; }
 
@@ -178,7 +195,7 @@ inline void finish_streaming() {
 #endif
 }
 
-inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+CONVOLT_INLINE inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The same for 1 <= n <= kLanes elements that lie two apart.
 inline Vec load_alternate(const T* p, Index n) {
@@ -216,15 +233,11 @@ inline Vec in_register(Vec v) {
   return v;
 }
 
-// Stops it from keeping a walking pointer's every value, for which there are too few registers.
-inline const T* in_register(const T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
-// Chooses without a branch.
-inline const T* either(bool first, const T* a, const T* b) {
-  return in_register(__builtin_expect_with_probability(first, true, 0.5) ? a : b);
+// Stops it from keeping all that follows from a pointer or a number, for which there are too few registers.
+template <class Scalar>
+inline Scalar in_register(Scalar value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 inline Vec first_if_greater(Vec a, Vec b) {

@@ -63,14 +63,14 @@ void load_pixels(const View<const T>& x, const Slab& slab, Index pitch, T* to) {
     const auto clear_to = [&](Index cell) { zero(to + cleared * pitch, (cell - cleared) * pitch); };
     for (Index image = 0; image < source.size[kN]; image++) {
       for (Index row = rows.first; row < rows.end(); row++) {
-        const Index start = run + slab.cell(image, row, columns.first);
+        const Index start = run + image * slab.image_cells() + row * slab.columns.length + columns.first;
         clear_to(start);
         cleared = start + columns.count;
       }
     }
     clear_to(run + slab.run_cells());
-    copy(source, slab_view(slab, to + (run + slab.cell(0, rows.first, columns.first)) * pitch, source.size,
-                           pitch, 1));
+    copy(source, slab_view(slab, to + (run + rows.first * slab.columns.length + columns.first) * pitch,
+                           source.size, pitch, 1));
   });
 }
 
@@ -82,7 +82,8 @@ void load_planes(const View<const T>& x, const Slab& slab, Index plane, T* to) {
   const Index kept = padded ? 0 : slab.cells();
   for (Index c = 0; c < x.size[kC]; c++) zero(to + c * plane + kept, plane - kept);
   for_each_slab_run(x, slab, [&](const View<const T>& source, Index run, Range rows, Range columns) {
-    copy(source, slab_view(slab, to + run + slab.cell(0, rows.first, columns.first), source.size, 1, plane));
+    copy(source,
+         slab_view(slab, to + run + rows.first * slab.columns.length + columns.first, source.size, 1, plane));
   });
 }
 
@@ -115,7 +116,7 @@ void finish(const Conv<T>& conv, const Block& block, Index first_channel, View<T
     results = maxima;
   }
   if (!e.add && !e.gate) {
-    if (results.data != y.data) copy(results, y, outgrows_caches(conv.y.count() * sizeof(T)));
+    if (results.data != y.data) copy(results, y, conv.past_caches);
     return;
   }
   // The other arrays are laid out like `y`, so a change of layout comes first.

@@ -63,6 +63,7 @@ class Results {
         staged_(block.shape(channels.count),
                 allow_in_place && !conv.epilogue.pool && in_y_.channels_adjacent() ? &in_y_ : nullptr) {}
   const View<T>& view() const { return staged_.view; }
+  bool in_place() const { return staged_.view.data == in_y_.data; }
 
  private:
   View<T> in_y_;

@@ -40,7 +40,8 @@ struct TransformedInputs {
       for_each_piece_pair(plan, [&](Piece down, Piece across, Index term) {
         const T* first = inputs + (slab.row_tap(down.first_tap) + slab.column_tap(across.first_tap)) * width;
         Grid<const T> from{nullptr, plan.rows.scheme->points, plan.columns.scheme->points,
-                           plan.rows.spacing * slab.columns.length * width, plan.columns.spacing * width};
+                           slab.cell(0, plan.rows.spacing, 0) * width,
+                           slab.cell(0, 0, plan.columns.spacing) * width};
         Grid<T> to{at(chunk.first, term), down.points, across.points, across.points * term_stride,
                    term_stride};
         for_each_tile(plan, block, [&](Index, const Tile& tile) {
@@ -127,8 +128,7 @@ void multiply_panel(const ConvTask& task, Index group, Range panel, const Transf
       product.upcoming[0] = {filters_of(i + 1), cell};
       product.upcoming[1] = {inputs.at(in.first, order[i + 1].number), inputs.term_stride};
       if (later.count) {
-        const Index count = ceil_div(later.count, terms);
-        product.upcoming[0] = {later.data + i * count, count};
+        product.upcoming[0] = later.part({i, 1}, terms);
       } else if (plan.shared && inputs.tiles <= 3 * kTileRows) {
         // So few steps fetch a whole panel of filters only if both streams do.
         product.upcoming[0].count = cell / 2;

@@ -52,9 +52,13 @@ Sizes random_sizes(Trial& trial) {
   if (!trial.one_in(3)) s.columns = s.rows, s.columns.inputs = trial.size(1, 100);
   if (trial.one_in(3)) s.groups = trial.size(2, 100);
   if (s.groups > 1 && trial.one_in(2)) s.in = 1, s.out = trial.among({1, 1, 1, 2, 3});
+  if (s.groups > 1 && trial.one_in(5)) s.in = trial.between(1, 9), s.out = trial.between(1, 9);
+  if (trial.one_in(6)) *trial.among({&s.in, &s.out}) = trial.between(1, 4);
   double budget = trial.budget();
   if (trial.one_in(300)) {  // arrays that outgrow the caches
     s = {2, 1, 8, 2, {trial.between(520, 540), 2, 2, 1, 0, 1}, {trial.between(520, 540), 3, 2, 1, 1, 1}};
+    if (trial.one_in(2))
+      s.images = s.in = s.out = 1, s.groups = 16, s.rows.stride = s.columns.stride = trial.between(1, 2);
     budget = INFINITY;
   }
   shrink(trial, {&s.images, &s.images, &s.groups, &s.in, &s.out, &s.rows.inputs, &s.columns.inputs}, budget,
@@ -117,6 +121,7 @@ class Passes {
     const bool has_bias = trial_.one_in(2);
     const Packing packing =
         trial_.among({Packing::kEachCall, Packing::kEachCall, Packing::kAhead, Packing::kAheadCompact});
+    const bool channels_last = trial_.one_in(2), foresees_pool = pool && trial_.one_in(2);
     Shape size = s_.y();
     if (pool) size[kH] /= 2, size[kW] /= 2;
     const Layout layout = Layout::dense(trial_);
@@ -146,7 +151,8 @@ class Passes {
     };
     trial_.verify<T>({pool ? Result<T>(y, pooled) : Result<T>(y, output)}, [&] {
       const bool ahead = packing != Packing::kEachCall;
-      const Packed packed = ahead ? conv_.pack(x, weight, s_.y(), packing) : Packed{};
+      const Packed packed =
+          ahead ? conv_.pack(x, weight, s_.y(), packing, channels_last, foresees_pool) : Packed{};
       conv_.plan(x, weight, s_.y());
       conv_.forward(x, weight, has_bias ? bias.data : nullptr, y, {pool, adds ? add.data : nullptr, clamps},
                     ahead ? &packed : nullptr);

@@ -30,7 +30,7 @@ class NumpyExtras(Primitives):
 
     def pack(
         self, x: Array, weight: Array, out_shape: tuple[int, ...], channels_last: bool,
-        window: Window, groups: int, cached: bool, /,
+        window: Window, groups: int, cached: bool, pool: bool, /,
     ) -> object:  # fmt: skip
         """The primitives read weights as they lie, so there is nothing to prepare."""
         return None

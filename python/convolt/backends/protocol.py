@@ -104,13 +104,13 @@ class Extras(Protocol):
 
     def pack(
         self, x: Array, weight: Array, out_shape: tuple[int, ...], channels_last: bool,
-        window: Window, groups: int, cached: bool, /,
+        window: Window, groups: int, cached: bool, pool: bool, /,
     ) -> object:  # fmt: skip
         """Prepare `weight` for `conv_fused` on inputs of `x`'s shape and strides.
 
-        `out_shape` is the result's shape before pooling, and `channels_last` its likely order. `cached`
-        says that the whole model's packed weights stay in the processor's cache between calls; if not,
-        a compact form may win. `weight` must not change afterwards. Many threads may use the result.
+        `out_shape` is the result's shape before any `pool`, and `channels_last` its likely order.
+        `cached` says that the whole model's packed weights stay in the processor's cache between calls; if
+        not, a compact form may win. `weight` must not change afterwards. Many threads may use the result.
         """
 
     def conv_fused(

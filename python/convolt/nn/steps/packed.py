@@ -51,13 +51,12 @@ class PackedConvolution(Convolution):
 
     def prepare(self, x: Array, run: Run) -> tuple[Any, ...]:
         window, groups, shape = self.geometry(x, self.weight)
-        packed = run.backend.pack(
-            x, self.weight, shape, self.writes_channels_last(run), window, groups, self.cached
-        )
         batch, channels, height, width = shape
-        if self.pool and height % 2 == width % 2 == 0:
-            return window, groups, (batch, channels, height // 2, width // 2), packed, True
-        return window, groups, shape, packed, False
+        pooled = self.pool is not None and height % 2 == width % 2 == 0
+        packed = run.backend.pack(
+            x, self.weight, shape, self.writes_channels_last(run), window, groups, self.cached, pooled
+        )
+        return window, groups, (batch, channels, height // 2, width // 2) if pooled else shape, packed, pooled
 
 
 class PackedLinear(Linear, PackedConvolution):

@@ -1,0 +1,134 @@
+// The input gradient, which is also the transposed convolution: a forward pass for each phase of the stride.
+#include "core/conv.h"
+#include "core/phases.h"
+#include "core/simplify.h"
+
+namespace convolt {
+namespace {
+
+// Elements of the input gradient that stay in cache while all the phases of a stride write to them.
+constexpr Index kBandElements = 128 << 10;
+
+template <class T>
+void run(const Conv<T>& conv, Algorithm algorithm) {
+  kernels<T>().conv(conv, planner(conv, Packing::kEachCall).choose(algorithm), nullptr);
+}
+
+// Computes the part of the input gradient that `row` and `column` describe.
+template <class T>
+Conv<T> phase_conv(const Conv<T>& whole, const Phase& row, const Phase& column) {
+  Conv<T> conv = whole.writing(phase_cells(whole.y, whole, row, column));
+  static_cast<ConvShape&>(conv) = {conv.y.size[kN],   whole.groups, whole.out_channels,
+                                   whole.in_channels, row.axis,     column.axis};
+  conv.filters.first = phase_taps(whole.filters.first, row, column);
+  return simplified(conv, true);
+}
+
+// Computes the rows `cells` of the input gradient, which are all that `band.y` holds.
+template <class T>
+void run_phases(const Conv<T>& band, Range cells, const std::vector<Phase>& rows,
+                const std::vector<Phase>& columns, Algorithm algorithm) {
+  if (leaves_gaps(band.rows, rows) || leaves_gaps(band.columns, columns)) {
+    // No tap reaches the gaps. One empty sum over the whole band fills them.
+    Conv<T> empty = band;
+    empty.images = band.y.size[kN];
+    empty.out_channels = std::exchange(empty.in_channels, 0);
+    empty.rows.outputs = cells.count;
+    empty.columns.outputs = band.y.size[kW];
+    run(simplified(empty, false), Algorithm::kDirect);
+  }
+  for (const Phase& row : rows) {
+    if (row.first >= cells.count) continue;
+    for (const Phase& column : columns)
+      run(phase_conv(band, row.within(cells, band.rows.stride), column), algorithm);
+  }
+}
+
+// The phases of a stride interleave, so a task takes a band through all of them while it is in cache. That is
+// for few weights: with many, it is the weights that are dear, and each phase is a job for all threads.
+template <class T>
+void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::vector<Phase>& columns,
+               Algorithm algorithm) {
+  const View<T>& all = whole.y;
+  const Index stride = whole.rows.stride, channels = whole.in_channels, lanes = kernels<T>().machine.lanes;
+  // Bands of narrow groups' planes keep their rows long. The blocks' rows count sets of groups.
+  const bool by_planes = planar(all) && channels < lanes / 2;
+  const Index groups = by_planes ? 1 : whole.groups;
+  const Index band_rows = std::max(kBandElements / (groups * channels * all.size[kW]), 2 * whole.rows.taps);
+  const Blocks bands(whole.images, {whole.groups, groups}, {all.size[kH], stride}, band_rows / stride, 1, 2);
+  // Results that go past the caches must be whole cache lines, as those of a depthwise method are.
+  const bool whole_lines = !planar(all) && channels == 1 && whole.out_channels == 1 &&
+                           whole.groups % lanes == 0 && !leaves_gaps(whole.rows, rows) &&
+                           !leaves_gaps(whole.columns, columns);
+  // Too few bands for the threads leave them to the phases.
+  const int threads = threads_for(double(all.count()));
+  parallel_for(bands.count(), bands.count() < threads ? 1 : threads, [&](Index i) {
+    const auto [images, some, cells] = bands[i];
+    const View<T> target = all.slice(kN, images).slice(kC, some.times(channels)).slice(kH, cells);
+    Conv<T> band = whole.writing(target);
+    band.x = whole.x.slice(kN, images).slice(kC, some.times(whole.out_channels));
+    band.groups = some.count;
+    band.filters.first = whole.filters.group(some.first);
+    if (band.bias) band.bias += some.first * channels;
+    const bool staged = whole.past_caches && !whole_lines && target.count() <= 4 * kBandElements;
+    const Scratch<T> buffer(staged ? target.count() : 0);
+    if (staged)
+      band.y = by_planes ? c_ordered(buffer.data(), target.size)
+                         : pixel_major(buffer.data(), target.size, target.size[kC]);
+    band.past_caches &= whole_lines;
+    run_phases(band, cells, rows, columns, algorithm);
+    if (staged) kernels<T>().copy(band.y, target, true);
+  });
+}
+
+}  // namespace
+
+template <class T>
+void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, const T* bias, View<T> grad_x,
+                                Epilogue<T> epilogue) const {
+  // The sizes are those of the forward pass; the arrays have swapped roles.
+  Conv<T> whole{shape(grad_x.size, grad_y.size),
+                grad_y,
+                Filters<const T>::of(weight, groups),
+                bias,
+                grad_x,
+                epilogue,
+                past_caches(grad_y, grad_x, epilogue)};
+  if (!grad_x.count()) return;
+
+  // Each phase of a stride takes a few taps of every filter, which is quick only along adjacent channels.
+  const bool strided = whole.rows.stride * whole.columns.stride > 1;
+  const bool reorders =
+      strided && whole.taps() > 1 && whole.in_channels >= kernels<T>().machine.lanes && planar(weight);
+  const Scratch<T> reordered(reorders ? weight.count() : 0);
+  if (reorders) {
+    const View<T> target = pixel_major(reordered.data(), weight.size, whole.in_channels);
+    kernels<T>().copy(weight, target, false);
+    whole.filters = Filters<const T>::of(weight = target, groups);
+  }
+  const std::vector<Phase> rows = phases(whole.rows), columns = phases(whole.columns);
+
+  if (strided && whole.weights() * 8 < kBandElements) {
+    run_bands(whole, rows, columns, algorithm);
+  } else {
+    run_phases(whole, {0, grad_x.size[kH]}, rows, columns, algorithm);
+  }
+
+  // The zeros around `grad_y` are no part of the problem, and must not turn an infinite weight into NaN. Such
+  // a weight shows wherever its tap reads `grad_y`, so the first image tells whether to look for one.
+  const View<const T> probe = grad_x.slice(kN, {0, 1});
+  if (probe.count() < weight.count() && !epilogue.gate && kernels<T>().all_finite(probe)) return;
+  if (kernels<T>().all_finite(weight)) return;
+  for (const Phase& row : without_padding(rows, whole.rows.stride)) {
+    for (const Phase& column : without_padding(columns, whole.columns.stride)) {
+      run(phase_conv(whole, row, column), Algorithm::kDirect);
+    }
+  }
+}
+
+template void Convolution<float>::input_grad(View<const float>, View<const float>, const float*, View<float>,
+                                             Epilogue<float>) const;
+template void Convolution<double>::input_grad(View<const double>, View<const double>, const double*,
+                                              View<double>, Epilogue<double>) const;
+
+}  // namespace convolt

@@ -1,0 +1,95 @@
+// Costs and cuts of the depthwise methods.
+#include "core/planner.h"
+
+namespace convolt {
+namespace {
+
+constexpr double kStripWeight = 4.9;  // packing it
+
+double packing_cycles(const Planner& p) {
+  return p.packing == Packing::kEachCall ? double(p.weights()) * kStripWeight : 0;
+}
+
+// The cycles of one vector of outputs, and the outputs along a strip's axis that they are paid for.
+struct StripCost {
+  double cycles, outputs;
+
+  StripCost(const Planner& p, bool down) {
+    constexpr double kCell = 0.68;        // loading a vector of inputs
+    constexpr double kPairOfCells = 2.1;  // loading two and taking their even lanes
+    constexpr double kLine = 0.66;        // starting a line, for each output
+    constexpr double kFarPlane = 2.8;     // an input channel more than the prefetches cover
+    constexpr double kRowOutput = 4.4;    // fetching and storing a vector of a row
+    constexpr double kPixelOutput = 8.9;  // the same for a vector of a pixel
+    constexpr double kGradient = 1.25;    // its time over that of the forward pass
+    const Sliding sliding(p, down);
+    const Axis &along = down ? p.rows : p.columns, &across = down ? p.columns : p.rows;
+    const double runs = double(ceil_div(along.taps, sliding.most)), taps = double(along.taps);
+    const double loads =
+        (double(sliding.stride) * runs + taps / kStrip) * (down && across.stride > 1 ? kPairOfCells : kCell);
+    const double line = (std::max(taps * kMultiply, loads) + runs * kLine) * (p.gradient ? kGradient : 1);
+    const double channel = double(across.taps) * p.rows.live_share() * line + (p.in_channels > 8) * kFarPlane;
+    cycles = double(p.in_channels) * channel + (down ? kRowOutput : kPixelOutput);
+    // A strip that is not full skips some of its work.
+    outputs = double(round_up(along.outputs, kStrip * sliding.spacing) + along.outputs) / 2;
+  }
+};
+
+}  // namespace
+
+bool Planner::is_depthwise() const {
+  // Its sums are single chains, which must not grow long.
+  if (2 * std::max(in_channels, out_channels) > machine.lanes + (in_channels * out_channels == 1) ||
+      taps() * in_channels > 4 * kDepthRun)
+    return false;
+  return in_channels * out_channels == 1 || rows.reach({0, 2}).count + columns.reach({0, 2}).count <= 64;
+}
+
+bool Planner::slides_down() const {
+  const Sliding sliding(*this, true);
+  return taps() * in_channels <= 4 * kDepthRun && layouts.contiguous_rows && unit == 1 &&
+         sliding.stride == columns.stride;
+}
+
+Choice Planner::depthwise() const {
+  const StripCost strip(*this, false);
+  const Index together = machine.lanes / std::max(in_channels, out_channels);
+  const double products =
+      double(ceil_div(groups, together) * images * rows.outputs) * strip.outputs * strip.cycles;
+  const double inputs = double(rows.stride * columns.stride) * vectors(groups * in_channels);
+  const double moves = double(pixels()) * kStage *
+                       (layouts.planar_x * inputs + layouts.planar_y * vectors(groups * out_channels));
+  return {Method::kDepthwise, products + moves + packing_cycles(*this) + kTask, 1, true};
+}
+
+Choice Planner::depthwise_planar() const {
+  constexpr double kEdges = 0.15;  // vectors whose time the ends of a row take
+  const StripCost strip(*this, true);
+  const double plane = (vectors(columns.outputs) + kEdges) * strip.outputs * strip.cycles +
+                       gradient * double(taps() * in_channels) * kStore;
+  return {Method::kDepthwisePlanar,
+          double(images * groups * out_channels) * plane + packing_cycles(*this) + kTask, 1, true};
+}
+
+void Planner::cut_depthwise(Plan& plan) const {
+  if (plan.method == Method::kDepthwise) {
+    // A copy of a few channels pays if the rows of a window would not stay in the first-level cache.
+    const bool crowded =
+        taps() > 64 * cells_an_output() || (groups * in_channels * machine.element_bytes % 1024 == 0 &&
+                                            rows.taps > 1 && taps() > 2 * cells_an_output());
+    const bool by_planes = layouts.planar_x || layouts.planar_y || crowded;
+    plan.staged = by_planes || unit > 1;
+    cut_channelwise(plan, *this, by_planes, 2, block_multiple(plan), machine);
+  } else {
+    cut_planewise(plan, *this, kStrip * Sliding(*this, true).spacing);
+  }
+  plan.shared_bytes =
+      taps() * in_channels * (groups * out_channels + 3 * machine.line()) * machine.element_bytes;
+  if (gradient) choose_parts(plan, kPart / 3 + 10 * double(weights()));
+  const Index others = gradient ? plan.parts : plan.blocks.count();
+  spread(plan, plan.groups, others);
+  plan.out.unit = 1;
+  if (plan.method == Method::kDepthwisePlanar && plan.groups.largest() == 1) spread(plan, plan.out, others);
+}
+
+}  // namespace convolt

@@ -1,0 +1,83 @@
+// The cost and the cut of the scatter method.
+#include <cmath>
+
+#include "core/planner.h"
+
+namespace convolt {
+namespace {
+
+// The pixels that are multiplied at a time.
+Index scattered_pixels(const Planner& p) {
+  const Index cached = p.machine.fitting(l2_cache_bytes() / 4, p.in_channels);
+  return std::clamp(cached, 4 * p.machine.panel, 8 * p.machine.panel);
+}
+
+}  // namespace
+
+// Its sums over the taps are single chains, and a task holds whole windows and all channels of some pixels.
+bool Planner::scatters() const {
+  const double window = double(rows.reach({0, 1}).count) * double(columns.reach({0, 1}).count);
+  return !gradient && unit == 1 && rows.stride == 1 && columns.stride == 1 && in_channels > 1 &&
+         taps() <= 16 * kDepthRun && window <= 16384 && in_channels <= 4096;
+}
+
+Choice Planner::scatter(bool dots) const {
+  constexpr double kDot = 0.59;       // a multiply-add whose two factors are vectors
+  constexpr double kShift = 3.2;      // adding a vector of products to the sums
+  constexpr double kRow = 10;         // starting a row of that
+  constexpr double kShiftedTap = 15;  // starting a tap of that
+  constexpr double kFar = 8.1;        // a vector's worth of many weights that are not read in order
+  const Block reach = inputs_of({{0, images}, {0, rows.outputs}, {0, columns.outputs}});
+  const double all_taps = double(out_channels * taps()), inputs = double(reach.pixels()),
+               depth = double(in_channels);
+  const double pieces = std::ceil(inputs / double(scattered_pixels(*this))),
+               run = vectors(reach.pixels()) + pieces / 2 - 0.25;
+  const double fetch = many_weights() && !layouts.planar_filters ? pieces * kFar / double(machine.lanes) : 0;
+  const double products =
+      dots ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) + all_taps * kStore)
+           : all_taps * (depth + 1) * (run * kMultiply + fetch) +
+                 inputs * staging(in_channels, layouts.planar_x, true) + pieces * depth * kMove;
+  const double shifts =
+      all_taps * (double(images * reach.rows.count) * (vectors(reach.columns.count) * kShift + kRow) +
+                  pieces * kShiftedTap);
+  const double moves = double(pixels()) * (staging(out_channels, layouts.planar_y, true) +
+                                           1.5 * staging(out_channels, true, true));
+  return {.method = Method::kScatter,
+          .cycles = double(groups) * (products + shifts + moves + kTask),
+          .dots = dots};
+}
+
+void Planner::cut_scatter(Plan& plan) const {
+  const Index at_once = plan.pixels_at_once = scattered_pixels(*this);
+  const Index inputs =
+      std::max<Index>(inputs_of({{0, 1}, {0, rows.outputs}, {0, columns.outputs}}).pixels(), 1);
+  const Index height = rows.reach({0, 1}).count, window = height * columns.reach({0, 1}).count;
+  const Index sums = machine.fitting(l2_cache_bytes() / 4, 1);
+
+  // A block has enough images for one product. A large image is cut, but so that few inputs are read twice.
+  const Index wanted = rows.outputs * columns.outputs * std::clamp<Index>(at_once / inputs, 1, images);
+  const Index allowed = inputs * images <= at_once
+                            ? 16 * sums
+                            : std::max(sums / std::min<Index>(out_channels, 16), 64 * window);
+  const Index min_rows = 8 * height;
+  // Threads share the filters if the pixels are few, or do not part evenly.
+  const bool enough = inputs * images >= 8 * machine.panel || out_channels == 1;
+  const bool even = images % plan.threads == 0 || rows.outputs >= min_rows || images * out_channels == 1;
+  plan.blocks = {images,
+                 {rows.outputs},
+                 {columns.outputs},
+                 std::min(wanted, allowed),
+                 min_rows,
+                 groups == 1 && enough && even ? plan.threads : 1};
+
+  const Index block = plan.blocks.largest().pixels();
+  plan.out.unit = 1;
+  plan.out.parts = ceil_div(out_channels, std::max<Index>(std::min(2 * sums / block, sums / taps()), 1));
+  spread(plan, plan.out, plan.blocks.count());
+  const Index held = plan.out.largest(), margin = 2 * machine.line();
+  const Index planes = held * (block + margin) + (in_channels + kScatteredTaps) * (at_once + 2 * margin);
+  const Index filters = plan.dots * held * taps() * in_channels, list = held * taps() * 4;
+  plan.task_bytes = (planes + filters) * machine.element_bytes + list * Index(sizeof(Index));
+}
+
+}  // namespace convolt

@@ -1,0 +1,87 @@
+// The weight gradient.
+#include "core/conv.h"
+#include "core/phases.h"
+#include "core/simplify.h"
+
+namespace convolt {
+namespace {
+
+// A weight gradient in the form that is quickest to compute, and its plan.
+template <class T>
+struct GradientJob {
+  WeightGrad<T> problem;
+  Plan plan;
+
+  GradientJob(WeightGrad<T> p, Algorithm algorithm) {
+    if (algorithm != Algorithm::kPlain) {
+      p.grad_weight = drop_dead_taps(p, p.grad_weight);
+      lengthen_rows(p, p.x, p.grad_y, p.grad_weight);
+    }
+    problem = p;
+    plan = Planner{p, layouts(p.x, p.grad_y), kernels<T>().machine, true}.choose(algorithm);
+  }
+
+  // Returns whether the result is finite.
+  bool run() const {
+    const Verdict verdict = kernels<T>().weight_grad(problem, plan);
+    return verdict == Verdict::kNoisy ? GradientJob(problem, Algorithm::kDirect).run()
+                                      : verdict == Verdict::kSound;
+  }
+};
+
+// The phases of the input gradient have the same weight gradient, with `x` and `grad_y` in each other's
+// place. With few outputs, that fills the vectors better. Returns no jobs unless they take fewer than
+// `cycles`.
+template <class T>
+std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algorithm, double cycles) {
+  constexpr double kWorthPlanning = 10'000;  // cycles
+  const bool few_outputs = p.out_channels < std::min(p.in_channels, kernels<T>().machine.panel);
+  if (p.groups > 1 || !few_outputs || cycles < kWorthPlanning) return {};
+  std::vector<GradientJob<T>> jobs;
+  for (const Phase& row : phases(p.rows)) {
+    for (const Phase& column : phases(p.columns)) {
+      const ConvShape shape{p.images, 1, p.out_channels, p.in_channels, row.axis, column.axis};
+      jobs.emplace_back(WeightGrad<T>{shape, p.grad_y, phase_cells(p.x, p, row, column),
+                                      phase_taps(p.grad_weight, row, column), nullptr},
+                        algorithm);
+      if ((cycles -= jobs.back().plan.cycles) < 0) return {};
+    }
+  }
+  return jobs;
+}
+
+}  // namespace
+
+template <class T>
+void Convolution<T>::weight_grad(View<const T> x, View<const T> grad_y, View<T> grad_weight,
+                                 T* grad_bias) const {
+  static constexpr T kZero = 0;
+  const Kernels<T>& cpu = kernels<T>();
+  const WeightGrad<T> given{shape(x.size, grad_y.size), x, grad_y, grad_weight, grad_bias};
+  const auto clear = [&] { cpu.copy({&kZero, grad_weight.size, {}}, grad_weight, false); };
+  if (!grad_y.count() || !grad_weight.count()) {
+    if (grad_weight.count()) clear();
+    if (grad_bias) cpu.channel_sum(grad_y, grad_bias);
+    return;
+  }
+  std::vector<GradientJob<T>> jobs{{given, algorithm}};
+  bool finite = true;
+  if (auto swapped = swapped_jobs(given, algorithm, jobs[0].plan.cycles); !swapped.empty()) {
+    jobs = std::move(swapped);
+    // A gradient that is not finite has to show, even where its window holds nothing but padding.
+    if (grad_bias) cpu.channel_sum(grad_y, grad_bias);
+    finite = cpu.all_finite(grad_y);
+  }
+  Index taps = 0;
+  for (const GradientJob<T>& job : jobs) taps += job.problem.taps();
+  if (taps < given.taps()) clear();
+  for (const GradientJob<T>& job : jobs) finite = finite && job.run();
+  if (!finite) GradientJob(given, Algorithm::kPlain).run();
+}
+
+template void Convolution<float>::weight_grad(View<const float>, View<const float>, View<float>,
+                                              float*) const;
+template void Convolution<double>::weight_grad(View<const double>, View<const double>, View<double>,
+                                               double*) const;
+
+}  // namespace convolt
