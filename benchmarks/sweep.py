@@ -125,12 +125,20 @@ def affordable(conv: Conv) -> bool:
     return conv.flops() * slowdown <= MAX_WORK and elements <= MAX_ELEMENTS
 
 
+def crashes_pytorch(problem: Problem) -> bool:
+    """PyTorch 2.13 corrupts the heap in the weight gradient of some of these."""
+    conv = problem.conv
+    strided_pointwise = conv.kernel == (1, 1) and conv.stride != (1, 1)
+    return strided_pointwise and problem.layout == "NHWC" and 1 < conv.in_channels < 16
+
+
 def draw_problems(seed: int) -> Iterator[Problem]:
     chance = random.Random(seed)
     while True:
         if conv := draw_conv(chance):
             data = chance.choices(("normal", "masked", "sparse"), (8, 1, 1))[0]
-            yield Problem(conv, chance.choice(LAYOUTS), data)
+            if not crashes_pytorch(problem := Problem(conv, chance.choice(LAYOUTS), data)):
+                yield problem
 
 
 def convolt_calls(conv: Conv, arrays: Sequence[Array], algorithm: str) -> Calls:

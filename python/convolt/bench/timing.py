@@ -38,7 +38,8 @@ def in_fair_process(main: Callable[[], int], python_arguments: Sequence[str]) ->
     environment = fair_environment()
     if environment == dict(os.environ):
         return main()
-    return subprocess.run([sys.executable, *python_arguments], env=environment).returncode
+    command = [sys.executable, "-X", "faulthandler", *python_arguments]  # so that a crash says where it was
+    return subprocess.run(command, env=environment).returncode
 
 
 def median_seconds(call: Call, budget: float) -> float:
