@@ -38,7 +38,7 @@ AUTO_SLACK = 1.15
 GRADIENTS = {"grad_x": (True, False, False), "grad_weight": (False, True, True)}
 PASSES = ("forward", *GRADIENTS)
 
-Calls = dict[str, Callable[[], Sequence[Any]]]  # by pass
+Calls = dict[str, Callable[[], Sequence[Any]]]  # by pass, or by contender
 
 
 @dataclass(frozen=True)
@@ -176,9 +176,14 @@ class Outcome:
         return f"{self.speedup:5.2f}x {self.step:11} {self.problem}  # ms: {times}"
 
 
-def warm_seconds(call: Callable[[], Sequence[Any]]) -> float:
-    call()  # so that nobody pays for what the previous contender did to the caches and the heap
-    return median_seconds(call, BUDGET)
+def race(calls: Calls, rounds: int, budget: float) -> dict[str, float]:
+    """Each contender's best turn. The order changes, since a call pays for what ran before it."""
+    seconds = dict.fromkeys(calls, math.inf)
+    for turn in range(rounds):
+        for name in random.Random(turn).sample(list(calls), len(calls)):
+            calls[name]()
+            seconds[name] = min(seconds[name], median_seconds(calls[name], budget))
+    return seconds
 
 
 def measure(problem: Problem, algorithms: Sequence[str]) -> Iterator[Outcome]:
@@ -200,9 +205,10 @@ def measure(problem: Problem, algorithms: Sequence[str]) -> Iterator[Outcome]:
                 exact = pytorch_calls(conv, [array.astype(np.float64) for array in arrays])[step]()
                 error = disagreement(exact, results)
             calls[algorithm], errors[algorithm] = call, error
-        names = list(calls)  # each round starts with another contender
-        turns = [{name: warm_seconds(calls[name]) for name in names[i:] + names[:i]} for i in range(ROUNDS)]
-        yield Outcome(problem, step, {name: min(turn[name] for turn in turns) for name in calls}, errors)
+        outcome = Outcome(problem, step, race(calls, ROUNDS, BUDGET), errors)
+        if outcome.speedup < 1 or outcome.regret > AUTO_SLACK:  # a closer look, before it is listed
+            outcome = Outcome(problem, step, race(calls, 3 * ROUNDS, 4 * BUDGET), errors)
+        yield outcome
 
 
 def kind(conv: Conv) -> str:

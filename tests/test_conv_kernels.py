@@ -83,6 +83,10 @@ CASES = [
     *(Case(2, c, k, (12, 15), (5, 5), s, 9, (4, 3)) for c, k in ((2, 48), (48, 2)) for s in ((1, 1), (2, 3))),
     *(Case(2, 70, k, (33, 29), (4, 5), s) for k in (1, 3, 9) for s in ((1, 1), (2, 2), (6, 1))),
     *(Case(1, 80, 130, (side, side), (1, 1)) for side in (1, 2, 7, 14)),
+    *(Case(3, 20, k, (side, 16), (1, 1)) for k in (3, 70) for side in (5, 8, 70)),
+    *(Case(n, 1500, 40, (3, 4), (3, 4), padding=0) for n in (1, 7)),
+    *(Case(2, c, 2, (9, 75), (3, 5), (2, s)) for c in (3, 5, 8) for s in (1, 2, 4)),
+    Case(2, 200, 20, (14, 15), (5, 5)),
     # Many tiles with few channels, few tiles with many, and images that split into blocks.
     Case(70, 8, 16, (12, 12)),
     Case(1, 8, 8, (150, 131)),

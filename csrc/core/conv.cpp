@@ -31,9 +31,11 @@ std::pair<Conv<T>, Plan> prepare(const Conv<T>& given, View<const T> weight, Alg
 
 template <class T>
 ConvShape Convolution<T>::shape(const Shape& x, const Shape& y) const {
-  const ConvShape whole{
-      x[kN], groups, x[kC] / groups, y[kC] / groups, window.rows(x, y), window.columns(x, y)};
+  ConvShape whole{x[kN], groups, x[kC] / groups, y[kC] / groups, window.rows(x, y), window.columns(x, y)};
   if (algorithm == Algorithm::kWinograd) require_winograd(whole);
+  for (Axis* axis : {&whole.rows, &whole.columns}) {
+    if (axis->outputs == 1) axis->stride = 1;
+  }
   return whole;
 }
 

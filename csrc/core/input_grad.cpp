@@ -95,6 +95,8 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
                 epilogue,
                 past_caches(grad_y, grad_x, epilogue)};
   if (!grad_x.count()) return;
+  whole.filters = Filters<const T>::of(weight = drop_dead_taps(whole, weight), groups);
+  if (!bias) fold_window(whole, whole.y, whole.filters.first);
 
   // Each phase of a stride takes a few taps of every filter, which is quick only along adjacent channels.
   const bool strided = whole.rows.stride * whole.columns.stride > 1;
@@ -111,7 +113,7 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
   if (strided && whole.weights() * 8 < kBandElements) {
     run_bands(whole, rows, columns, algorithm);
   } else {
-    run_phases(whole, {0, grad_x.size[kH]}, rows, columns, algorithm);
+    run_phases(whole, {0, whole.y.size[kH]}, rows, columns, algorithm);
   }
 
   // The zeros around `grad_y` are no part of the problem, and must not turn an infinite weight into NaN. Such

@@ -59,8 +59,8 @@ Plan Planner::choose(Algorithm algorithm) const {
     if (columns.taps > 1) consider(planar(true));
   }
   if (algorithm != Algorithm::kPlain) {
-    if (scatters()) consider(scatter(false));
-    if (scatters() && !layouts.planar_x && out_channels * taps() <= 32) consider(scatter(true));
+    if (scatters(false)) consider(scatter(false));
+    if (scatters(true)) consider(scatter(true));
     if (is_depthwise()) consider(depthwise());
     if (slides_down()) consider(depthwise_planar());
   }
@@ -78,7 +78,7 @@ Plan Planner::choose(Algorithm algorithm) const {
 }
 
 bool Planner::suits(const Choice& choice) const {
-  return choice.method == Method::kScatter ? scatters()
+  return choice.method == Method::kScatter ? scatters(choice.dots)
                                            : choice.method != Method::kDepthwisePlanar || slides_down();
 }
 
@@ -101,7 +101,8 @@ void cut_channelwise(Plan& plan, const ConvShape& shape, bool by_planes, Index u
   plan.groups.parts = ceil_div(plan.groups.units(), channels / machine.lanes);
   const Index width = plan.groups.largest_units() * machine.lanes;
   const Index min_rows = plan.staged ? std::min<Index>(2 * rows.taps / rows.stride + 1, 16) : 1;
-  for (Index pixels = room / width;; pixels /= 2) {
+  constexpr Index kMostPixels = 8192;  // whose weight gradient is one chain of sums
+  for (Index pixels = std::min(room / width, kMostPixels);; pixels /= 2) {
     plan.blocks = {shape.images,
                    {rows.outputs, unit},
                    {columns.outputs, unit},

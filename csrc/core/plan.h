@@ -1,7 +1,8 @@
 // Choosing a method and cutting it into tasks, by a cost model.
 //
-// Whatever can change a result's bits follows from the shape alone: the method, the schemes, `chunk`, and a
-// weight gradient's blocks, parts and rounds. The thread count only moves the other cuts.
+// Whatever can change a result's bits follows from the shape and the layouts alone: the Choice,
+// `streams_filters`, and a weight gradient's blocks, parts and rounds. The thread count only moves the other
+// cuts.
 #pragma once
 
 #include <string>
@@ -21,6 +22,12 @@ constexpr Index kWinogradChunk = 64;
 
 // The taps whose products the scatter method keeps in the first-level cache: whole register tiles.
 constexpr Index kScatteredTaps = 48;
+
+// The vectors of a few filters that stay there while it multiplies pixels by them along the channels.
+constexpr Index kDotRun = 64;
+
+// The filters from which the planar method gains by an orderly copy of inputs that it could read in place.
+constexpr Index kManyFilters = 64;
 
 // The outputs in a row or a column for which the depthwise methods load each input once.
 constexpr int kStrip = 8;
@@ -50,10 +57,11 @@ enum class Packing {
 };
 
 struct Layouts {
-  bool planar_x, planar_y;      // the channels lie apart
-  bool contiguous_rows;         // of both arrays; results may also take every other cell
-  bool planar_filters = false;  // they are in C order, as the planar method reads them
-  bool short_runs = false;      // they are not, and neither kind of their channels is adjacent
+  bool planar_x, planar_y;        // the channels lie apart
+  bool contiguous_rows;           // of both arrays; results may also take every other cell
+  bool planar_filters = false;    // they are in C order, as the planar method reads them
+  bool adjacent_filters = false;  // their input channels are
+  Index filter_run = 0;  // their adjacent taps, if they are neither in C order nor have adjacent channels
 };
 
 // A task's share of the channels. `out` and `in` count within a group.

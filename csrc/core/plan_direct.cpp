@@ -116,6 +116,7 @@ Choice Planner::planar(bool unfolded) const {
   constexpr double kLatency = 2.2;     // the least time of a step, however small the tile
   constexpr double kReduce = 1.3;      // vectors whose time it takes to add up the lanes of a sum
   constexpr double kImage = 200;       // starting its product
+  constexpr double kPlane = 30;        // setting up a plane of the slab
   constexpr double kBias = 31;         // adding up a plane of the gradient
   constexpr double kWeight = 3.6;      // bringing it into C order; a gradient's takes twice that
   constexpr double kWaste = 1.1;       // for tiles at the ends, and loads that miss
@@ -141,13 +142,19 @@ Choice Planner::planar(bool unfolded) const {
   const double shared = double((down.length - rows.outputs) * runs) * double(across.length * in_channels);
   const double copies = 1 + std::min(shared / double(machine.fitting(l2_cache_bytes() / 3, 1)), 3.0);
   const bool in_place = layouts.planar_y && across.length == columns.outputs && unit == 1;
-  const double moves = copies * moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
+  // A pointwise convolution of planes only has to fetch them.
+  const bool fetched =
+      layouts.planar_x && layouts.contiguous_rows && is_one_run() && out_channels < kManyFilters;
+  const double moves = (fetched ? kFromShared / 2 / kStage : copies) *
+                           moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
                        (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
   const double image = products * kWaste + moves + filters * run * kStore * (1 + gradient) +
                        (gradient ? filters * kBias : kImage);
   const double reordering =
       double(weights()) * kWeight * (gradient ? 2 : packing == Packing::kEachCall && !layouts.planar_filters);
-  return {Method::kPlanar, double(groups * images) * image + reordering + kTask, in_channels, true, unfolded};
+  const double planes = double(in_channels) * kPlane;
+  return {Method::kPlanar, double(groups) * (double(images) * image + planes) + reordering + kTask,
+          in_channels, true, unfolded};
 }
 
 void Planner::cut_planar(Plan& plan) const {
@@ -165,7 +172,7 @@ void Planner::cut_planar(Plan& plan) const {
   if (plan.groups.largest() == 1) plan.out.parts = ceil_div(out_channels, 1024);
   const Index held = plan.groups.largest(),
               min_rows = plan.unfolded && layouts.planar_y ? 1 : std::min<Index>(2 * rows.taps - 1, 16);
-  const bool by_filters = streams_filters();
+  const bool by_filters = streams_filters();  // which changes bits, so its blocks must not follow the threads
   cut_pixels(*this, plan, by_filters ? pixels() * machine.lanes : most / more, held * in_channels,
              held * plan.out.largest(), min_rows,
              plan.groups.parts > 1 || by_filters ? 1 : block_multiple(plan));

@@ -15,10 +15,15 @@ Index scattered_pixels(const Planner& p) {
 }  // namespace
 
 // Its sums over the taps are single chains, and a task holds whole windows and all channels of some pixels.
-bool Planner::scatters() const {
+bool Planner::scatters(bool dots) const {
   const double window = double(rows.reach({0, 1}).count) * double(columns.reach({0, 1}).count);
+  const bool few_filters = !layouts.planar_x && out_channels * taps() <= 32;
+  const bool few_pixels = layouts.adjacent_filters && images * rows.inputs * columns.inputs <= machine.panel;
+  const bool in_place = dots && !layouts.planar_x && layouts.adjacent_filters;
+  if (dots && !few_filters && !few_pixels) return false;
   return !gradient && unit == 1 && rows.stride == 1 && columns.stride == 1 && in_channels > 1 &&
-         taps() <= 16 * kDepthRun && window <= 16384 && in_channels <= 4096;
+         taps() <= 16 * kDepthRun && window <= 16384 &&
+         in_channels <= (in_place ? kDepthRun * kDotRun * machine.lanes : 4096);
 }
 
 Choice Planner::scatter(bool dots) const {
@@ -33,10 +38,12 @@ Choice Planner::scatter(bool dots) const {
   const double pieces = std::ceil(inputs / double(scattered_pixels(*this))),
                run = vectors(reach.pixels()) + pieces / 2 - 0.25;
   const double fetch = many_weights() && !layouts.planar_filters ? pieces * kFar / double(machine.lanes) : 0;
-  const double products =
-      dots ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) + all_taps * kStore)
-           : all_taps * (depth + 1) * (run * kMultiply + fetch) +
-                 inputs * staging(in_channels, layouts.planar_x, true) + pieces * depth * kMove;
+  const double products = dots ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) +
+                                           all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun)) +
+                                     all_taps * vectors(in_channels) * kMove / 2
+                               : all_taps * (depth + 1) * (run * kMultiply + fetch) +
+                                     inputs * staging(in_channels, layouts.planar_x, true) +
+                                     pieces * depth * kMove;
   const double shifts =
       all_taps * (double(images * reach.rows.count) * (vectors(reach.columns.count) * kShift + kRow) +
                   pieces * kShiftedTap);
@@ -72,11 +79,16 @@ void Planner::cut_scatter(Plan& plan) const {
 
   const Index block = plan.blocks.largest().pixels();
   plan.out.unit = 1;
-  plan.out.parts = ceil_div(out_channels, std::max<Index>(std::min(2 * sums / block, sums / taps()), 1));
+  const Index products =
+      taps() * (plan.dots ? std::min(at_once, inputs * images) + machine.line() : 1);  // of a filter
+  plan.out.parts = ceil_div(out_channels, std::max<Index>(std::min(2 * sums / block, sums / products), 1));
   spread(plan, plan.out, plan.blocks.count());
   const Index held = plan.out.largest(), margin = 2 * machine.line();
-  const Index planes = held * (block + margin) + (in_channels + kScatteredTaps) * (at_once + 2 * margin);
-  const Index filters = plan.dots * held * taps() * in_channels, list = held * taps() * 4;
+  const Index inputs_held = plan.dots && !layouts.planar_x ? 0 : in_channels;
+  const Index planes = held * (block + margin) +
+                       (inputs_held + (plan.dots ? held * taps() : kScatteredTaps)) * (at_once + 2 * margin);
+  const Index filters = plan.dots && !layouts.adjacent_filters ? held * taps() * in_channels : 0,
+              list = held * taps() * 4;
   plan.task_bytes = (planes + filters) * machine.element_bytes + list * Index(sizeof(Index));
 }
 

@@ -19,14 +19,15 @@ constexpr double kNoiseBudget = 25 * 25;
 
 // Tiles a block, enough to pay for fetching or for transforming the filters; a gradient takes half as many
 // again. Such blocks stream from the last-level cache at little loss.
-constexpr Index kSharedTiles = 44, kOwnTiles = 132;
+constexpr Index kSharedTiles = 44, kOwnTiles = 100;
 
 constexpr Index kMostTerms = 4096;
 
 // For each vector of a term or a plane:
 constexpr double kExpand = 4.9;        // transforming filters
 constexpr double kTransformIn = 9.8;   // transforming inputs, and fetching them again
-constexpr double kShare = 45;          // writing filters that another core reads, and has read before
+constexpr double kSpill = 8;           // fetching them from the last-level cache
+constexpr double kShare = 38;          // writing filters that another core reads, and has read before
 constexpr double kTransformOut = 3.1;  // transforming sums
 
 constexpr double kCall = 140;    // starting one product, whose first loads miss
@@ -53,8 +54,12 @@ struct Tiled : Planner {
   double filter_bytes() const {
     return filter_vectors() * terms() * double(machine.lanes * machine.element_bytes);
   }
+  Index own_filter_bytes() const {
+    return plan.terms() * std::min(plan.chunk, in_channels) * panel() * machine.element_bytes;
+  }
   Index tile_elements(Index channels) const {
-    return plan.terms() * round_up(channels, machine.lanes) + plan.planes() * panel();
+    const Index kept = out_channels > machine.panel ? channels : std::min(channels, kWinogradChunk);
+    return plan.terms() * round_up(kept, machine.lanes) + plan.planes() * panel();
   }
 
   Index block_tiles() const {
@@ -72,7 +77,11 @@ struct Tiled : Planner {
     const double calls =
         double(plan.rows.pieces * plan.columns.pieces * ceil_div(in_channels, kWinogradChunk));
     const double cells = outputs_a_tile() * double(rows.stride * columns.stride);
-    return vectors(in_channels) * (terms() * kTransformIn + cells * kStage) + calls * kTile;
+    // A block spills more and more as it grows from once to four times the second-level cache.
+    const Index bytes = std::min(tiles(), block_tiles()) * tile_elements(in_channels) * machine.element_bytes;
+    const double spilled = std::clamp((double(bytes) / double(l2_cache_bytes()) - 1) / 3, 0.0, 1.0);
+    return vectors(in_channels) * (terms() * (kTransformIn + spilled * kSpill) + cells * kStage) +
+           calls * kTile;
   }
 
   double output_cycles() const {
@@ -151,7 +160,8 @@ bool Planner::winograd_applies() const {
 
 // The cheapest pair of schemes within the budget of noise, if its scratch is within bounds.
 std::optional<Choice> Planner::winograd() const {
-  if (double(rows.dilation) * double(columns.dilation) > kMostTerms || taps() > kMostTerms) return {};
+  const double spacing = double(rows.stride * rows.dilation) * double(columns.stride * columns.dilation);
+  if (spacing > kMostTerms || taps() > kMostTerms) return {};
   Plan plan{{Method::kWinograd, INFINITY}};
   Choice best = plan;
   const auto noise = gradient ? &Scheme::gradient_noise : &Scheme::noise;
@@ -169,7 +179,14 @@ std::optional<Choice> Planner::winograd() const {
   if (std::isinf(best.cycles)) return {};
   const Index most = machine.fitting(kTaskBytes / 8, best.rows.points * best.columns.points * panel());
   for (best.chunk = kWinogradChunk; best.chunk > std::max(most, machine.lanes);) best.chunk /= 2;
-  if (cut(best, 1).task_bytes > kTaskBytes - kSpareBytes) return {};
+  plan = cut(best, 1);
+  if (plan.task_bytes > kTaskBytes - kSpareBytes) return {};
+  // Very large filters leave room only for smaller blocks, each of which transforms them again.
+  if (const Tiled tiled{*this, plan}; !plan.shared && tiled.own_filter_bytes() > kTaskBytes / 4) {
+    const double again = tiled.terms() * (kExpand + 2 * kFromShared) * double(plan.blocks.count());
+    best.cycles +=
+        double(groups) * tiled.filter_vectors() * (again - tiled.terms() * kExpand * tiled.blocks());
+  }
   return best;
 }
 

@@ -14,11 +14,11 @@ constexpr double kMultiply = 0.5;  // a vector multiply-add
 // For each vector:
 constexpr double kStage = 5.9;      // a copy between an array and a slab
 constexpr double kTranspose = 7.6;  // the same with a change of layout
-constexpr double kPair = 2.9;       // the same for two channels, which are copied at stride 2
-constexpr double kPack = 10;        // packing filters, which are seldom in cache
-constexpr double kStore = 4.5;      // storing a sum
-constexpr double kMove = 2;         // from one cache level to another
-constexpr double kFromShared = 4;   // from the last-level cache
+constexpr double kPick = 1.45;  // the same for each of a few channels, which are picked out of their pixels
+constexpr double kPack = 10;    // packing filters, which are seldom in cache
+constexpr double kStore = 4.5;  // storing a sum
+constexpr double kMove = 2;     // from one cache level to another
+constexpr double kFromShared = 4;  // from the last-level cache
 constexpr double kFromMemory = 14;
 
 constexpr double kTask = 1200;    // setting up a task for one group
@@ -61,7 +61,7 @@ struct Planner : ConvShape {
 
   bool winograd_applies() const;
   bool streams_filters() const;
-  bool scatters() const;
+  bool scatters(bool dots) const;
   bool is_depthwise() const;
   bool slides_down() const;
   Index direct_bytes(const Blocks& blocks, Index channels) const;
@@ -86,7 +86,8 @@ struct Planner : ConvShape {
   // Moving one pixel's channels between an array and a slab.
   double staging(Index channels, bool planar_array, bool planar_slab) const {
     if (planar_array != planar_slab && channels > 1)
-      return channels > 2 ? vectors(channels) * kTranspose : kPair;
+      return 2 * channels <= machine.lanes && planar_slab ? std::min(double(channels) * kPick, kTranspose)
+                                                          : vectors(channels) * kTranspose;
     return (planar_slab ? double(channels) / double(machine.lanes) : vectors(channels)) * kStage;
   }
 
@@ -96,8 +97,9 @@ struct Planner : ConvShape {
   // Packing a vector of filters.
   double pack() const {
     constexpr double kFar = 1.3;     // the factor for many weights
-    constexpr double kEmpty = 0.83;  // the taps' worth of a transposition that a short run leaves empty
-    return kPack * (many_weights() ? kFar : 1) * (1 + layouts.short_runs * kEmpty / double(taps()));
+    constexpr double kSquare = 130;  // a transposition, however few taps it holds
+    const double sparse = layouts.filter_run ? kSquare / double(std::max<Index>(layouts.filter_run, 2)) : 0;
+    return std::max(kPack, sparse) * (many_weights() ? kFar : 1);
   }
 
   // What the number of blocks should be a multiple of. A gradient's must not follow the thread count.

@@ -54,6 +54,7 @@ struct Axis {
   }
 
   bool operator==(const Axis&) const = default;
+  bool is_pointwise() const { return *this == Axis{outputs, outputs, 1, outputs > 1 ? 1 : stride, 1, 0}; }
   bool pads(Range range) const { return reach(range).first < 0 || reach(range).end() > inputs; }
 };
 
@@ -81,6 +82,7 @@ struct ConvShape {
   Index taps() const { return rows.taps * columns.taps; }
   Index pixels() const { return images * rows.outputs * columns.outputs; }
   Index weights() const { return groups * out_channels * in_channels * taps(); }
+  bool is_one_run() const { return rows.outputs == 1 && rows.is_pointwise() && columns.is_pointwise(); }
   Block inputs_of(const Block& b) const {
     return {b.images, rows.real_reach(b.rows), columns.real_reach(b.columns)};
   }

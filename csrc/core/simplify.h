@@ -38,9 +38,26 @@ View<T> drop_dead_taps(ConvShape& shape, View<T> filters) {
   return filters;
 }
 
-inline bool is_pointwise(const Axis& axis) {
-  return axis == Axis{axis.outputs, axis.outputs, 1, axis.stride, 1, 0} &&
-         (axis.stride == 1 || axis.outputs == 1);
+// The one output of a window without padding is a pointwise convolution over all the window's cells, if those
+// lie in one piece and in the same order in `x` and in the filters.
+template <class X, class W>
+void fold_window(ConvShape& shape, View<X>& x, View<W>& filters) {
+  const auto covers = [](const Axis& axis) {
+    return axis.outputs == 1 && axis.taps == axis.inputs && !axis.pad && axis.dilation == 1;
+  };
+  if (shape.groups > 1 || shape.taps() == 1 || !covers(shape.rows) || !covers(shape.columns)) return;
+  const Index cells = shape.in_channels * shape.taps();
+  const auto both_like = [&](const View<X>& dense) {
+    return std::ranges::all_of(std::array{kC, kH, kW}, [&](Dim dim) {
+      return x.size[dim] == 1 ||
+             (x.stride[dim] == dense.stride[dim] && filters.stride[dim] == dense.stride[dim]);
+    });
+  };
+  if (!both_like(c_ordered(x.data, x.size)) && !both_like(pixel_major(x.data, x.size, x.size[kC]))) return;
+  x = {x.data, {x.size[kN], cells, 1, 1}, {x.stride[kN], 1, 0, 0}};
+  filters = {filters.data, {filters.size[kN], cells, 1, 1}, {filters.stride[kN], 1, 0, 0}};
+  shape.in_channels = cells;
+  shape.rows = shape.columns = {1, 1, 1, 1, 1, 0};
 }
 
 // Kernels like long rows. A pointwise convolution can take a whole plane for a row, and a narrow image can be
@@ -49,7 +66,7 @@ template <class X, class Y, class W>
 void lengthen_rows(ConvShape& shape, View<X>& x, View<Y>& y, View<W>& filters) {
   const auto swap_with_width = [&](Dim dim) { x = x.swapped(dim, kW), y = y.swapped(dim, kW); };
   const auto pointwise = [](Index size) { return Axis{size, size, 1, 1, 1, 0}; };
-  if (is_pointwise(shape.rows) && is_pointwise(shape.columns) && x.size[kH] == y.size[kH] &&
+  if (shape.rows.is_pointwise() && shape.columns.is_pointwise() && x.size[kH] == y.size[kH] &&
       x.rows_unbroken() && y.rows_unbroken()) {
     x.size[kW] = y.size[kW] *= y.size[kH];
     x.size[kH] = y.size[kH] = 1;
@@ -64,7 +81,7 @@ void lengthen_rows(ConvShape& shape, View<X>& x, View<Y>& y, View<W>& filters) {
     swap_with_width(kH);
     filters = filters.swapped(kH, kW);
     std::swap(shape.rows, shape.columns);
-  } else if (shape.columns.outputs == 1 && is_pointwise(shape.columns)) {
+  } else if (shape.columns.outputs == 1 && shape.columns.is_pointwise()) {
     swap_with_width(kN);
     shape.columns = pointwise(std::exchange(shape.images, 1));
   }
@@ -85,6 +102,7 @@ Conv<T> simplified(Conv<T> conv, bool finite) {
     conv.filters = {{&kZero, conv.filter_shape(), {}}, 0};
   }
   if (finite) conv.filters.first = drop_dead_taps(conv, conv.filters.first);
+  fold_window(conv, conv.x, conv.filters.first);
   lengthen_rows(conv, conv.x, conv.y, conv.filters.first);
   return conv;
 }
@@ -93,8 +111,10 @@ template <class T>
 Planner planner(const Conv<T>& conv, Packing packing) {
   Layouts all = layouts(conv.x, conv.y);
   all.planar_filters = conv.filters.c_ordered(conv.groups);
-  all.short_runs =
-      !all.planar_filters && conv.filters.first.stride[kN] > 1 && conv.filters.first.stride[kC] > 1;
+  const View<const T>& filters = conv.filters.first;
+  all.adjacent_filters = filters.channels_adjacent();
+  if (!all.planar_filters && filters.stride[kN] > 1 && filters.stride[kC] > 1)
+    all.filter_run = filters.size[kW] * (filters.rows_unbroken() ? filters.size[kH] : 1);
   return {conv, all, kernels<T>().machine, false, packing, conv.epilogue.pool ? 2 : 1};
 }
 

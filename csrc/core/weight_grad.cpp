@@ -15,6 +15,7 @@ struct GradientJob {
   GradientJob(WeightGrad<T> p, Algorithm algorithm) {
     if (algorithm != Algorithm::kPlain) {
       p.grad_weight = drop_dead_taps(p, p.grad_weight);
+      fold_window(p, p.x, p.grad_weight);
       lengthen_rows(p, p.x, p.grad_y, p.grad_weight);
     }
     problem = p;

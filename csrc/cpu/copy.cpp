@@ -4,7 +4,8 @@ namespace convolt::CONVOLT_TARGET {
 namespace {
 
 constexpr Loop kNoLoop{1, 0, 0};
-constexpr Index kTableCells = 512;  // offsets that are worked out at a time
+constexpr Index kMostSpacing = kLanes / 2;  // up to which picking elements out of vectors beats transposing
+constexpr Index kTableCells = 512;          // offsets that are worked out at a time
 
 // `from` and `to` swap roles when scattering: see transpose_loops.
 template <bool Gather, int Step, bool Whole, bool Stream = false>
@@ -186,6 +187,10 @@ void copy(const View<const T>& source, const View<T>& target, bool past_caches) 
     by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, splat(element(a)), n); });
   } else if (long_run && inner.from == 2 && inner.to == 1) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, load_alternate(a + 2 * k, n), n); });
+  } else if (long_run && inner.from > 2 && inner.from <= kMostSpacing && inner.to == 1) {
+    by_vectors([=](const T* a, T* b, Index k, Index n) {
+      store(b + k, load_spaced(a + inner.from * k, inner.from, n), n);
+    });
   } else if (long_run && inner.from == 1 && inner.to == 2) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store_alternate(b + 2 * k, load(a + k, n), n); });
   } else if (target.count() < 4 * kLanes || !try_transpose(loops, const_cast<T*>(from), to, past_caches)) {

@@ -86,9 +86,10 @@ Verdict weight_grad(const WeightGrad<T>& problem, const Plan& plan) {
 
 bool all_finite(const View<const T>& array) {
   const Dim outer = std::abs(array.stride[kN]) > std::abs(array.stride[kC]) ? kN : kC;
-  const Index parts = std::min<Index>(array.size[outer], threads_for(double(array.count()) / 4));
+  // The squares of huge doubles overflow, so not even this sum's parts may follow the thread count.
+  const Index parts = std::min(array.size[outer], std::clamp<Index>(array.count() / 64'000 * 2, 1, 64));
   std::atomic<bool> finite = true;
-  parallel_for(parts, int(parts), [&](Index i) {
+  parallel_for(parts, threads_for(double(array.count()) / 4), [&](Index i) {
     if (!std::isfinite(sum_of_squares(array.slice(outer, share(array.size[outer], parts, i)))))
       finite = false;
   });

@@ -70,11 +70,12 @@ template <int Rows, int Columns>
 [[gnu::flatten]] void add_dot_tile(const Dots& d, Index row, Index column) {
   const T* a[Rows];
   for_tile<Rows, 1>([&](int i, int) { a[i] = d.a + d.a_rows[row + i]; });
-  const T* b = d.b + column * d.b_row;
+  const T* b[Columns];
+  for_tile<1, Columns>([&](int, int j) { b[j] = d.b + d.b_rows[column + j]; });
   Vec sums[Rows][Columns] = {};
   for_each_vector(d.depth, [&](Index k, Index n) CONVOLT_INLINE {
     Vec from_a, from_b[Columns];
-    for_tile<1, Columns>([&](int, int j) { from_b[j] = in_register(load(b + j * d.b_row + k, n)); });
+    for_tile<1, Columns>([&](int, int j) { from_b[j] = in_register(load(b[j] + k, n)); });
     for_tile<Rows, Columns>([&](int i, int j) {
       if (j == 0) from_a = in_register(load(a[i] + k, n));
       sums[i][j] += from_a * from_b[j];

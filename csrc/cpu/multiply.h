@@ -71,13 +71,13 @@ void multiply(const Product& product);
 // The same in runs of `run` steps, each summed from zero. That keeps `b` in cache and long sums accurate.
 void multiply_in_runs(Product product, Index run);
 
-// c[i * c_row + j * c_column] += sum over k of a[a_rows[i] + k] * b[j * b_row + k], with vectors along k.
+// c[i * c_row + j * c_column] += sum over k of a[a_rows[i] + k] * b[b_rows[j] + k], with vectors along k.
 struct Dots {
   Index rows, columns, depth;
   const T* a;
   Offsets a_rows;
   const T* b;
-  Index b_row;
+  Offsets b_rows;
   T* c;
   Index c_row, c_column;
 };

@@ -41,9 +41,40 @@ Index cells_spanned(const Slab& slab, Index images) {
   return slab.cell(images - 1, slab.block.rows.count - 1, slab.block.columns.count);
 }
 
+// Whether the inputs of a block are one run in each plane, as those of a pointwise convolution are.
+bool is_run(const ConvShape& shape, const View<const T>& x, const Block& block) {
+  return shape.is_one_run() && x.stride[kW] == 1 && block.images.count == 1;
+}
+
+// A slab's planes. Runs of whole vectors are read where they lie, unless many filters would each pay for
+// their being unaligned or in the same cache sets.
+struct PlanarInputs {
+  const T* data;
+  Index plane;
+
+  PlanarInputs(const ConvShape& shape, const View<const T>& x, const Slab& slab)
+      : data(x.at(slab.block.images.first, 0, 0, slab.block.columns.first)),
+        plane(x.stride[kC]),
+        copy_(suits(shape, x, slab.block) ? 0 : x.size[kC] * kMachine.odd_lines(slab.cells() + kLanes)) {
+    if (suits(shape, x, slab.block)) return;
+    plane = kMachine.odd_lines(slab.cells() + kLanes);
+    load_planes(x, slab, plane, copy_);
+    data = copy_;
+  }
+
+ private:
+  bool suits(const ConvShape& shape, const View<const T>& x, const Block& block) const {
+    const bool orderly = is_aligned(data) && plane % kLanes == 0 && plane % (8 * kLine) != 0;
+    return is_run(shape, x, block) && block.columns.count % kLanes == 0 &&
+           (orderly || shape.out_channels < kManyFilters);
+  }
+
+  const Scratch<T> copy_;
+};
+
 // The planes that the next block of a pointwise convolution reads, from `channel` on.
 Upcoming next_inputs(const Conv<T>& conv, const Block& block, Index channel) {
-  if (conv.taps() > 1 || conv.rows.outputs > 1 || conv.x.stride[kW] != 1 || block.images.count > 1) return {};
+  if (!is_run(conv, conv.x, block)) return {};
   const bool last = block.columns.end() == conv.columns.outputs;
   return {conv.x.at(block.images.first + last, channel, 0, last ? 0 : block.columns.end()),
           block.columns.count + kLine, conv.x.stride[kC]};
@@ -88,12 +119,10 @@ void multiply_by_filters(const Product& whole) {
 void planar_task(const ConvTask& task) {
   const auto& [conv, plan, packed, block, channels] = task;
   const Slab slab(conv.rows, conv.columns, block, plan.unfolded);
-  const Index depth = conv.taps() * conv.in_channels, plane = kMachine.odd_lines(slab.cells() + kLanes);
-  const Range in{channels.groups.first * conv.in_channels, channels.groups.count * conv.in_channels};
-  const View<const T> x = conv.x.slice(kC, in);
-  const Scratch<T> inputs(x.size[kC] * plane);
-  load_planes(x, slab, plane, inputs);
-  const TapOffsets steps(slab, conv.in_channels, plane);
+  const Index depth = conv.taps() * conv.in_channels;
+  const Range in = channels.groups.times(conv.in_channels);
+  const PlanarInputs inputs(conv, conv.x.slice(kC, in), slab);
+  const TapOffsets steps(slab, conv.in_channels, inputs.plane);
 
   const Range out = channels.outputs(conv.out_channels);
   const View<T> y = block.of(conv.y, out);
@@ -107,7 +136,7 @@ void planar_task(const ConvTask& task) {
     const Index k = g * channels.out.count;
     for (Index image = 0; image < block.images.count; image += images) {
       const Product::Left filters{packed + (out.first + k) * depth, depth, 1};
-      const Product::Right planes{inputs + g * conv.in_channels * plane + slab.cell(image, 0, 0),
+      const Product::Right planes{inputs.data + g * conv.in_channels * inputs.plane + slab.cell(image, 0, 0),
                                   steps.data()};
       const Product::Result sums{results.at(image, k), results.stride[kC]};
       Product product{channels.out.count, cells_spanned(slab, images), depth, filters, planes, sums};
@@ -133,10 +162,10 @@ void planar_round(const GradientRound& round) {
     const Slab slab(p.rows, p.columns, round.sum.plan.blocks[i], round.sum.plan.unfolded);
     const View<const T> given = slab.block.of(p.grad_y, out);
     const bool in_place = lies_like(slab, given);
-    const Index plane = kMachine.odd_lines(slab.cells()), out_plane = kMachine.odd_lines(slab.run_cells());
-    const Scratch<T> inputs(x.size[kC] * plane), padded(in_place ? 0 : out.count * out_plane);
-    load_planes(x, slab, plane, inputs);
-    const TapOffsets taps(slab, p.in_channels, plane);
+    const Index out_plane = kMachine.odd_lines(slab.run_cells());
+    const Scratch<T> padded(in_place ? 0 : out.count * out_plane);
+    const PlanarInputs inputs(p, x, slab);
+    const TapOffsets taps(slab, p.in_channels, inputs.plane);
     View<const T> grads = given;
     if (!in_place) {
       zero(padded, out.count * out_plane);
@@ -149,8 +178,8 @@ void planar_round(const GradientRound& round) {
         for (Index g = 0; g < groups; g++) {
           const Index k = g * channels.out.count;
           add_dots({rows, channels.out.count, run.count,
-                    inputs + g * p.in_channels * plane + slab.cell(image, 0, run.first), taps.data(),
-                    grads.at(image, k) + run.first, grads.stride[kC], sums + k, out.count, 1});
+                    inputs.data + g * p.in_channels * inputs.plane + slab.cell(image, 0, run.first),
+                    taps.data(), grads.at(image, k) + run.first, grads.stride[kC], sums + k, out.count, 1});
         }
       });
       round.add_bias(View<const T>{grads.at(image, 0), {1, out.count, 1, cells}, {0, grads.stride[kC], 0, 1}},

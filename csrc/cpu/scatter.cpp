@@ -1,7 +1,7 @@
 // Convolution at stride 1 that multiplies first and shifts afterwards. Some input pixels meet all the taps of
 // all filters in one product, and each tap's row of that is added to the outputs where it belongs.
 //
-// No padding is multiplied, the filters are read where they lie, and the taps of a few filters still fill a
+// No padding is multiplied, many filters need no packing, and the taps of a few filters still fill a
 // register tile. Each output takes its terms in the order of their pixels, so no cut changes its bits.
 #include "cpu/methods.h"
 
@@ -73,8 +73,11 @@ void multiply_pixels(const View<const T>& x, const T* filters, const TapList& li
   const Scratch<Index> table(pixels);
   const Scratch<T> products(list.count * pitch);
   zero(products, list.count * pitch);
-  add_dots({pixels, list.count, channels, input.view().data,
-            pixel_offsets(x.size, input.view().stride, table), filters, channels, products, 1, pitch});
+  const Offsets offsets = pixel_offsets(x.size, input.view().stride, table);
+  for_each_piece({0, channels}, kDotRun * kLanes, [&](Range run) {
+    add_dots({pixels, list.count, run.count, input.view().data + run.first, offsets, filters + run.first,
+              list.offsets.data(), products, 1, pitch});
+  });
   use(Range{0, list.count}, products);
 }
 
@@ -82,8 +85,9 @@ void scatter_group(const ConvTask& task, Index group) {
   const auto& [conv, plan, packed, block, channels] = task;
   const Range out{group * conv.out_channels + channels.out.first, channels.out.count};
   View<const T> filters = conv.filters.group(group).slice(kN, channels.out);
-  const Scratch<T> adjacent(plan.dots ? filters.count() : 0);
-  if (plan.dots) {
+  const bool reorders = plan.dots && !filters.channels_adjacent();
+  const Scratch<T> adjacent(reorders ? filters.count() : 0);
+  if (reorders) {
     const View<T> target = pixel_major(adjacent.data(), filters.size, conv.in_channels);
     copy(filters, target);
     filters = target;

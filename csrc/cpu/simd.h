@@ -203,6 +203,15 @@ inline Vec load_alternate(const T* p, Index n) {
   return shuffle<[](int i) { return 2 * i; }>(load(p, low), load(p + low, cells - low));
 }
 
+// The same for elements that lie `step` apart, which takes as many loads.
+inline Vec load_spaced(const T* p, Index step, Index n) {
+  IntVec places = lane_numbers() * Int(step);
+  Vec v{};
+  for (Index left = (n - 1) * step + 1; left > 0; left -= kLanes, p += kLanes, places -= Int(kLanes))
+    v = places >= 0 ? pick(load(p, std::min(left, kLanes)), places) : v;
+  return v;
+}
+
 inline void store_alternate(T* p, Vec v, Index n) {
 #if defined(__AVX512F__)
   const unsigned mask = 0x55555555u >> (32 - 2 * n);

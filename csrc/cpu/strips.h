@@ -1,5 +1,5 @@
 // Sliding filters over an image where it lies. A strip of outputs loads each input once, and uses it for all
-// the adjacent taps that read it. Padding is left out, not multiplied.
+// the adjacent taps that read it. Inputs that are all padding are left out.
 //
 // What each strip reads is worked out once and listed, so that the kernels, which run for every channel and
 // image, do next to no arithmetic on indices.

@@ -11,44 +11,45 @@
 namespace convolt::CONVOLT_TARGET {
 namespace {
 
-// The transformed inputs of a block, [chunk][term][tile][channel].
+// The transformed inputs of a block, [chunk][term][tile][channel]. The first panel of outputs loads each
+// chunk as it needs it. If no other panel follows, each chunk takes the place of the last.
 struct TransformedInputs {
   const Plan& plan;
-  const Index tiles, pitch, term_stride;
+  const Index tiles, pitch, term_stride, chunks;
   Scratch<T> data;
 
-  TransformedInputs(const Plan& plan, const Block& block, Index channels)
+  TransformedInputs(const Plan& plan, const Block& block, Index channels, Index outputs)
       : plan(plan),
         tiles(plan.tiles(block)),
         pitch(round_up(std::min(plan.chunk, channels), kLanes)),
         term_stride(kMachine.odd_lines(tiles * pitch)),
-        data(ceil_div(channels, plan.chunk) * plan.terms() * term_stride) {}
+        chunks(outputs > kPanel ? ceil_div(channels, plan.chunk) : 1),
+        data(chunks * plan.terms() * term_stride) {}
 
-  T* at(Index channel, Index term) const {
-    return data + (channel / plan.chunk * plan.terms() + term) * term_stride;
+  T* chunk(Range channels) const {
+    return data + channels.first / plan.chunk % chunks * plan.terms() * term_stride;
   }
 
-  // `inspect(inputs, width)` sees each chunk of the slab.
+  // Transforms a chunk of the channels of `x`. `inspect(inputs, width)` sees its slab.
   template <class Inspect>
-  void load(const View<const T>& x, const Block& block, const Slab& slab, Inspect inspect) const {
-    const Scratch<T> inputs(slab.cells() * pitch);
-    for_each_piece({0, x.size[kC]}, plan.chunk, [&](Range chunk) {
-      const Index width = round_up(chunk.count, kLanes);
-      zero_spare_lanes(inputs, slab.cells(), chunk.count);
-      load_pixels(x.slice(kC, chunk), slab, width, inputs);
-      inspect(inputs.data(), width);
-      for_each_piece_pair(plan, [&](Piece down, Piece across, Index term) {
-        const T* first = inputs + (slab.row_tap(down.first_tap) + slab.column_tap(across.first_tap)) * width;
-        Grid<const T> from{nullptr, plan.rows.scheme->points, plan.columns.scheme->points,
-                           slab.cell(0, plan.rows.spacing, 0) * width,
-                           slab.cell(0, 0, plan.columns.spacing) * width};
-        Grid<T> to{at(chunk.first, term), down.points, across.points, across.points * term_stride,
-                   term_stride};
-        for_each_tile(plan, block, [&](Index, const Tile& tile) {
-          from.data = first + slab.cell(tile.image, tile.row, tile.column) * width;
-          transform(kInputs, plan, from, to, width);
-          to.data += pitch;
-        });
+  void load(const View<const T>& x, Range channels, const Block& block, const Slab& slab,
+            Inspect inspect) const {
+    const Index width = round_up(channels.count, kLanes);
+    const Scratch<T> inputs(slab.cells() * width);
+    zero_spare_lanes(inputs, slab.cells(), channels.count);
+    load_pixels(x.slice(kC, channels), slab, width, inputs);
+    inspect(inputs.data(), width);
+    for_each_piece_pair(plan, [&](Piece down, Piece across, Index term) {
+      const T* first = inputs + (slab.row_tap(down.first_tap) + slab.column_tap(across.first_tap)) * width;
+      Grid<const T> from{nullptr, plan.rows.scheme->points, plan.columns.scheme->points,
+                         slab.cell(0, plan.rows.spacing, 0) * width,
+                         slab.cell(0, 0, plan.columns.spacing) * width};
+      Grid<T> to{chunk(channels) + term * term_stride, down.points, across.points,
+                 across.points * term_stride, term_stride};
+      for_each_tile(plan, block, [&](Index, const Tile& tile) {
+        from.data = first + slab.cell(tile.image, tile.row, tile.column) * width;
+        transform(kInputs, plan, from, to, width);
+        to.data += pitch;
       });
     });
   }
@@ -91,66 +92,62 @@ void for_each_filter_piece(const Plan& plan, Taps* taps, Points* terms, Index ce
   });
 }
 
-// Sums the products of the inputs and one panel of filters into `products`.
-void multiply_panel(const ConvTask& task, Index group, Range panel, const TransformedInputs& inputs,
-                    const Planes& products) {
+// Adds the products of a chunk of inputs and filters to `products`, which the first chunk overwrites.
+void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms& order,
+                    const TransformedInputs& inputs, const Planes& products) {
   const Conv<T>& conv = task.conv;
   const Plan& plan = task.plan;
-  const Index width = products.width, taps = conv.taps(), terms = plan.terms(),
-              most = std::min(plan.chunk, conv.in_channels) * width;
-  const Terms order(plan);
-  const Scratch<T> own_taps(task.packed ? 0 : taps * most),
-      own_terms(plan.shared ? 0 : terms * (most + kLine));
-  for_each_piece({0, conv.in_channels}, plan.chunk, [&](Range in) {
-    const FilterChunk chunk{group, panel, in};
-    const Index cell = in.count * width;
-    const T* filters = own_terms;
-    Upcoming later;  // the filters of a later chunk, before their transform
-    if (plan.shared) {
-      filters = task.packed + transformed_offset(conv, plan, chunk);
-    } else if (task.packed) {
-      const T* compact = task.packed + packed_offset(conv, chunk, taps);
-      transform_chunk(plan, chunk, compact, own_terms);
-      later = {compact + taps * cell, taps * cell};
-    } else {
-      pack_chunk(conv.filters, chunk, own_taps);
-      transform_chunk(plan, chunk, own_taps, own_terms);
-      later = next_filters(conv, chunk);
+  const Index width = products.width, taps = conv.taps(), terms = plan.terms(), cell = chunk.in.count * width;
+  const Scratch<T> own_taps(task.packed ? 0 : taps * cell),
+      own_terms(plan.shared ? 0 : terms * (cell + kLine));
+  const T* filters = own_terms;
+  Upcoming later;  // the filters of a later chunk, before their transform
+  if (plan.shared) {
+    filters = task.packed + transformed_offset(conv, plan, chunk);
+  } else if (task.packed) {
+    const T* compact = task.packed + packed_offset(conv, chunk, taps);
+    transform_chunk(plan, chunk, compact, own_terms);
+    later = {compact + taps * cell, taps * cell};
+  } else {
+    pack_chunk(conv.filters, chunk, own_taps);
+    transform_chunk(plan, chunk, own_taps, own_terms);
+    later = next_filters(conv, chunk);
+  }
+  const T* const tiles = inputs.chunk(chunk.in);
+  const auto inputs_of = [&](Index place) { return tiles + order[place].number * inputs.term_stride; };
+  const auto filters_of = [&](Index place) { return filters + order[place].number * (cell + kLine); };
+  Product product{inputs.tiles,     width,           chunk.in.count, {nullptr, inputs.pitch, 1},
+                  {nullptr, width}, {nullptr, width}};
+  for (Index i = 0; i < terms; i++) {
+    product.a.data = inputs_of(i);
+    product.b.data = filters_of(i);
+    product.c.data = products.data + order[i].plane * products.stride;
+    product.beta = chunk.in.first || !order[i].first();
+    product.upcoming[0] = {filters_of(i + 1), cell};
+    product.upcoming[1] = {inputs_of(i + 1), inputs.term_stride};
+    if (later.count) {
+      product.upcoming[0] = later.part({i, 1}, terms);
+    } else if (plan.shared && inputs.tiles <= 3 * kTileRows) {
+      // So few steps fetch a whole panel of filters only if both streams do.
+      product.upcoming[0].count = cell / 2;
+      product.upcoming[1] = {filters_of(i + 1) + cell / 2, cell / 2};
     }
-    Product product{inputs.tiles,     width,           in.count, {nullptr, inputs.pitch, 1},
-                    {nullptr, width}, {nullptr, width}};
-    for (Index i = 0; i < terms; i++) {
-      const auto filters_of = [&](Index place) { return filters + order[place].number * (cell + kLine); };
-      product.a.data = inputs.at(in.first, order[i].number);
-      product.b.data = filters_of(i);
-      product.c.data = products.data + order[i].plane * products.stride;
-      product.beta = in.first || !order[i].first();
-      product.upcoming[0] = {filters_of(i + 1), cell};
-      product.upcoming[1] = {inputs.at(in.first, order[i + 1].number), inputs.term_stride};
-      if (later.count) {
-        product.upcoming[0] = later.part({i, 1}, terms);
-      } else if (plan.shared && inputs.tiles <= 3 * kTileRows) {
-        // So few steps fetch a whole panel of filters only if both streams do.
-        product.upcoming[0].count = cell / 2;
-        product.upcoming[1] = {filters_of(i + 1) + cell / 2, cell / 2};
-      }
-      multiply(product);
-    }
-  });
+    multiply(product);
+  }
 }
 
 void winograd_group(const ConvTask& task, Index group) {
   const Conv<T>& conv = task.conv;
   const Plan& plan = task.plan;
   const Block& block = task.block;
+  const Range out = task.channels.out;
   const View<const T> x = conv.x.slice(kC, piece(conv.x.size[kC], conv.in_channels, group));
   const Slab slab = plan.tile_slab(conv, block);
+  const Terms order(plan);
   Guard guard(conv, plan, block, slab);
-  const TransformedInputs inputs(plan, block, conv.in_channels);
-  inputs.load(x, block, slab, [&](const T* pixels, Index width) { guard.measure(pixels, width); });
-  guard.judge();
+  const TransformedInputs inputs(plan, block, conv.in_channels, out.count);
 
-  for_each_piece(task.channels.out, kPanel, [&](Range panel) {
+  for_each_piece(out, kPanel, [&](Range panel) {
     const Index first = group * conv.out_channels + panel.first;
     const Results results(conv, block, {first, panel.count}, panel.count % kLanes == 0);
     const View<T>& y = results.view();
@@ -160,7 +157,13 @@ void winograd_group(const ConvTask& task, Index group) {
     PixelList repairs(block);
     {
       const Planes products(plan, inputs.tiles, panel);
-      multiply_panel(task, group, panel, inputs, products);
+      for_each_piece({0, conv.in_channels}, plan.chunk, [&](Range in) {
+        if (panel.first == out.first)
+          inputs.load(x, in, block, slab,
+                      [&](const T* pixels, Index width) { guard.measure(pixels, width); });
+        multiply_chunk(task, {group, panel, in}, order, inputs, products);
+      });
+      if (panel.first == out.first) guard.judge();
       for_each_tile(plan, block, [&](Index number, const Tile& tile) {
         const bool finite = transform(kOutputs, plan, products.tile<const T>(number),
                                       outputs_of<T>(plan, tile, y), products.width, &finishing);
@@ -203,34 +206,36 @@ void winograd_group_round(const GradientRound& round, Index group) {
   const Index most = std::min(plan.chunk, in.count) * std::min(kPanel, round_up(out.count, kLanes));
   const Index chunk_size = plan.terms() * (most + kLine),
               chunks = ceil_div(in.count, plan.chunk) * ceil_div(out.count, kPanel);
+  const View<const T> x = p.x.slice(kC, {group * p.in_channels + in.first, in.count});
   const Terms order(plan);
   const bool builds_up = round.blocks.count > 1;
   const Scratch<T> sums(chunk_size * (builds_up ? chunks : 1));
   for (Index b = round.blocks.first; b < round.blocks.end(); b++) {
     const Block block = plan.blocks[b];
     const Slab slab = plan.tile_slab(p, block);
-    const TransformedInputs inputs(plan, block, in.count);
+    const TransformedInputs inputs(plan, block, in.count, out.count);
     double x_energy = 0, grad_energy = 0;
-    inputs.load(p.x.slice(kC, {group * p.in_channels + in.first, in.count}), block, slab,
-                [&](const T* pixels, Index width) {
-                  x_energy += sum_of_squares(c_ordered(pixels, {1, 1, slab.cells(), width}));
-                });
+    const auto measure = [&](const T* pixels, Index width) {
+      x_energy += sum_of_squares(c_ordered(pixels, {1, 1, slab.cells(), width}));
+    };
     T* sum = sums;
     for_each_piece(out, kPanel, [&](Range panel) {
       const Index first = group * p.out_channels + panel.first;
       const Planes grads(plan, inputs.tiles, panel);
       grad_energy += transform_grads(round, block, {first, panel.count}, grads);
       for_each_piece({0, in.count}, plan.chunk, [&](Range chunk) {
+        if (panel.first == out.first) inputs.load(x, chunk, block, slab, measure);
+        const T* const tiles = inputs.chunk(chunk);
         const Index width = grads.width, cell = chunk.count * width;
         Product product{chunk.count,      width,           inputs.tiles, {nullptr, 1, inputs.pitch},
                         {nullptr, width}, {nullptr, width}};
         product.beta = b > round.blocks.first;
         for (Index i = 0; i < plan.terms(); i++) {
           const Term term = order[i], next = order[i + 1];
-          product.a.data = inputs.at(chunk.first, term.number);
+          product.a.data = tiles + term.number * inputs.term_stride;
           product.b.data = grads.data + term.plane * grads.stride;
           product.c.data = sum + term.number * (cell + kLine);
-          product.upcoming[0] = {inputs.at(chunk.first, next.number), inputs.term_stride};
+          product.upcoming[0] = {tiles + next.number * inputs.term_stride, inputs.term_stride};
           product.upcoming[1] = builds_up ? Upcoming{sum + next.number * (cell + kLine), cell}
                                           : Upcoming{grads.data + next.plane * grads.stride, grads.stride};
           multiply_in_runs(product, kWinogradChunk);
