@@ -65,8 +65,9 @@ Plan Planner::choose(Algorithm algorithm) const {
     if (slides_down()) consider(depthwise_planar());
   }
   // A small job is done before Winograd's schemes could be compared.
+  const double small = packing == Packing::kEachCall ? 120'000 : 20'000;
   const bool forced = algorithm == Algorithm::kWinograd;
-  if (winograd_applies() && (forced || (algorithm == Algorithm::kAuto && best.cycles > 20'000))) {
+  if (winograd_applies() && (forced || (algorithm == Algorithm::kAuto && best.cycles > small))) {
     if (const std::optional<Choice> choice = winograd(); choice && (forced || choice->cycles < best.cycles)) {
       return cut(*choice);
     }

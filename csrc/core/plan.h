@@ -61,6 +61,7 @@ struct Layouts {
   bool contiguous_rows;           // of both arrays; results may also take every other cell
   bool planar_filters = false;    // they are in C order, as the planar method reads them
   bool adjacent_filters = false;  // their input channels are
+  bool adjacent_outputs = false;  // the output channels of their gradient are
   Index filter_run = 0;  // their adjacent taps, if they are neither in C order nor have adjacent channels
 };
 

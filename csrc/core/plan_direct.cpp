@@ -59,7 +59,8 @@ Choice Planner::direct() const {
   const double pixel = depth * live * multiply() + stores + moves + kPixel;
   const double filters =
       depth * (outputs * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
-  return {Method::kDirect, double(groups) * (double(pixels()) * pixel + filters + kTask),
+  return {Method::kDirect,
+          double(groups) * (double(pixels()) * pixel + double(fewest_blocks()) * filters + kTask),
           direct_chunk(*this, machine)};
 }
 

@@ -30,9 +30,10 @@ constexpr double kSpill = 8;           // fetching them from the last-level cach
 constexpr double kShare = 38;          // writing filters that another core reads, and has read before
 constexpr double kTransformOut = 3.1;  // transforming sums
 
-constexpr double kCall = 140;    // starting one product, whose first loads miss
-constexpr double kTile = 52;     // starting one transform
-constexpr double kGroup = 4000;  // setting up a task for one group
+constexpr double kCall = 140;         // starting one product, whose first loads miss
+constexpr double kTile = 52;          // starting one transform
+constexpr double kGroup = 4000;       // setting up a task for one group
+constexpr double kPlanning = 20'000;  // choosing the schemes, while the other threads wait
 
 // Calls `body(tiling)` for the schemes that cover a phase's taps in the fewest pieces, or in one more.
 template <class Body>
@@ -69,7 +70,7 @@ struct Tiled : Planner {
     const Index pixels = Index(outputs_a_tile()) * (slabs + panel());
     return std::min(wanted, machine.fitting(kTaskBytes * 3 / 4, tile_elements(channels) + pixels));
   }
-  double blocks() const { return double(ceil_div(tiles(), block_tiles())); }
+  double blocks() const { return double(std::max(ceil_div(tiles(), block_tiles()), fewest_blocks())); }
 
   double outputs_a_tile() const { return plan.rows.scheme->outputs * plan.columns.scheme->outputs; }
 
@@ -114,7 +115,8 @@ struct Tiled : Planner {
     const double products = terms() * (double(in_channels) * multiply() + vectors(out_channels));
     const double calls = blocks() * terms() * std::ceil(filter_vectors() / 256);
     return double(groups) * (double(tiles()) * (products + input_cycles() + output_cycles()) +
-                             filter_cycles() + calls * kCall + kGroup);
+                             filter_cycles() + calls * kCall + kGroup) +
+           (packing == Packing::kEachCall) * kPlanning;
   }
 
   // Chooses the schedule for the plan's schemes.

@@ -94,12 +94,18 @@ struct Planner : ConvShape {
   // Whether the filters of a group outgrow the second-level cache.
   bool many_weights() const { return weights() / groups > machine.fitting(l2_cache_bytes(), 1); }
 
-  // Packing a vector of filters.
+  // Packing a vector of filters, or writing one of their gradient.
   double pack() const {
     constexpr double kFar = 1.3;     // the factor for many weights
     constexpr double kSquare = 130;  // a transposition, however few taps it holds
+    if (gradient && layouts.adjacent_outputs) return kMove;
     const double sparse = layouts.filter_run ? kSquare / double(std::max<Index>(layouts.filter_run, 2)) : 0;
     return std::max(kPack, sparse) * (many_weights() ? kFar : 1);
+  }
+
+  // Threads cannot share out a single panel of filters, so each takes a block and prepares all of them.
+  Index fewest_blocks() const {
+    return !gradient && groups == 1 && out_channels <= machine.panel && pixels() > 1 ? 2 : 1;
   }
 
   // What the number of blocks should be a multiple of. A gradient's must not follow the thread count.

@@ -19,7 +19,9 @@ struct GradientJob {
       lengthen_rows(p, p.x, p.grad_y, p.grad_weight);
     }
     problem = p;
-    plan = Planner{p, layouts(p.x, p.grad_y), kernels<T>().machine, true}.choose(algorithm);
+    Layouts all = layouts(p.x, p.grad_y);
+    all.adjacent_outputs = p.grad_weight.stride[kN] == 1;
+    plan = Planner{p, all, kernels<T>().machine, true}.choose(algorithm);
   }
 
   // Returns whether the result is finite.
@@ -31,13 +33,15 @@ struct GradientJob {
 };
 
 // The phases of the input gradient have the same weight gradient, with `x` and `grad_y` in each other's
-// place. With few outputs, that fills the vectors better. Returns no jobs unless they take fewer than
-// `cycles`.
+// place. With few outputs that fills the vectors better, and with few pixels it may spare a transposition of
+// the result. Returns no jobs unless they take fewer than `cycles`.
 template <class T>
 std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algorithm, double cycles) {
   constexpr double kWorthPlanning = 10'000;  // cycles
   const bool few_outputs = p.out_channels < std::min(p.in_channels, kernels<T>().machine.panel);
-  if (p.groups > 1 || !few_outputs || cycles < kWorthPlanning) return {};
+  const bool mostly_writing =
+      p.taps() == 1 && p.grad_weight.stride[kC] == 1 && p.pixels() <= kernels<T>().machine.panel;
+  if (p.groups > 1 || !(few_outputs || mostly_writing) || cycles < kWorthPlanning) return {};
   std::vector<GradientJob<T>> jobs;
   for (const Phase& row : phases(p.rows)) {
     for (const Phase& column : phases(p.columns)) {

@@ -4,16 +4,6 @@
 
 namespace convolt::CONVOLT_TARGET {
 
-namespace {
-
-// The memory of a block of an array, if it is one piece.
-Upcoming whole_pixels(const View<const T>& block) {
-  const Loops loops = merged_loops(block.size, block.stride, block.stride);
-  return {block.data, loops[0].from == 1 && loops[1].count == 1 ? block.count() : 0};
-}
-
-}  // namespace
-
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to) {
   const View<const T> from = filters.group(chunk.group).slice(kN, chunk.out).slice(kC, chunk.in);
   zero_spare_lanes(to, from.count() / chunk.out.count, chunk.out.count);
@@ -151,9 +141,9 @@ void direct_round(const GradientRound& round) {
         if (i + 1 < round.blocks.end()) {  // each panel fetches its share of the next block
           const Block next = round.sum.plan.blocks[i + 1];
           const Range turn{panel.first - out.first, panel.count};
-          product.upcoming[0] = whole_pixels(p.inputs_of(next).of(p.x, x_channels)).part(turn, out.count);
+          product.upcoming[0] = in_one_piece(p.inputs_of(next).of(p.x, x_channels)).part(turn, out.count);
           product.upcoming[1] =
-              whole_pixels(next.of(p.grad_y, {group * p.out_channels + out.first, out.count}))
+              in_one_piece(next.of(p.grad_y, {group * p.out_channels + out.first, out.count}))
                   .part(turn, out.count);
         }
         multiply_in_runs(product, kDepthRun);

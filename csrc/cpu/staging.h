@@ -15,6 +15,12 @@ void load_planes(const View<const T>& x, const Slab& slab, Index plane, T* to);
 // The offsets of an array's pixels in C order. Fills `table` unless they are evenly spaced.
 Offsets pixel_offsets(const Shape& size, const Shape& stride, Index* table);
 
+// The memory of an array, if it is one piece.
+inline Upcoming in_one_piece(const View<const T>& array) {
+  const Loops loops = merged_loops(array.size, array.stride, array.stride);
+  return {array.data, loops[0].from == 1 && loops[1].count == 1 ? array.count() : 0};
+}
+
 // An array with adjacent channels: the array itself if they are, else scratch of its size.
 class ChannelsLast {
  public:

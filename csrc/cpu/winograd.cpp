@@ -92,6 +92,14 @@ void for_each_filter_piece(const Plan& plan, Taps* taps, Points* terms, Index ce
   });
 }
 
+// The memory that a panel's results will overwrite, if it is worth fetching.
+Upcoming overwritten(const ConvTask& task, const FilterChunk& chunk) {
+  const Conv<T>& conv = task.conv;
+  if (conv.epilogue.pool || (conv.past_caches && !conv.y.channels_adjacent())) return {};
+  return in_one_piece(
+      task.block.of(conv.y, {chunk.group * conv.out_channels + chunk.out.first, chunk.out.count}));
+}
+
 // Adds the products of a chunk of inputs and filters to `products`, which the first chunk overwrites.
 void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms& order,
                     const TransformedInputs& inputs, const Planes& products) {
@@ -113,6 +121,7 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
     transform_chunk(plan, chunk, own_taps, own_terms);
     later = next_filters(conv, chunk);
   }
+  const Upcoming results = chunk.in.end() == conv.in_channels ? overwritten(task, chunk) : Upcoming{};
   const T* const tiles = inputs.chunk(chunk.in);
   const auto inputs_of = [&](Index place) { return tiles + order[place].number * inputs.term_stride; };
   const auto filters_of = [&](Index place) { return filters + order[place].number * (cell + kLine); };
@@ -124,7 +133,8 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
     product.c.data = products.data + order[i].plane * products.stride;
     product.beta = chunk.in.first || !order[i].first();
     product.upcoming[0] = {filters_of(i + 1), cell};
-    product.upcoming[1] = {inputs_of(i + 1), inputs.term_stride};
+    product.upcoming[1] =
+        results.count ? results.part({i, 1}, terms) : Upcoming{inputs_of(i + 1), inputs.term_stride};
     if (later.count) {
       product.upcoming[0] = later.part({i, 1}, terms);
     } else if (plan.shared && inputs.tiles <= 3 * kTileRows) {
