@@ -87,6 +87,7 @@ CASES = [
     *(Case(n, 1500, 40, (3, 4), (3, 4), padding=0) for n in (1, 7)),
     *(Case(2, c, 2, (9, 75), (3, 5), (2, s)) for c in (3, 5, 8) for s in (1, 2, 4)),
     Case(2, 200, 20, (14, 15), (5, 5)),
+    *(Case(20, 70, 8, (9, 8), k, (2, 2)) for k in ((1, 3), (3, 3), (7, 7))),
     # Many tiles with few channels, few tiles with many, and images that split into blocks.
     Case(70, 8, 16, (12, 12)),
     Case(1, 8, 8, (150, 131)),

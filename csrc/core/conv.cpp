@@ -18,10 +18,9 @@ std::pair<Conv<T>, Plan> prepare(const Conv<T>& given, View<const T> weight, Alg
   const double live_share = given.rows.live_share() * given.columns.live_share();
   Conv<T> conv = simplified(given, live_share < kLiveShare);
   const Plan plan = planner(conv, packing).choose(algorithm);
-  const bool skips =
-      plan.method == Method::kScatter || plan.depthwise()
-          ? live_share < 1
-          : conv.skips_padding && (conv.taps() < given.taps() || plan.method == Method::kDirect);
+  const bool skips = plan.needs_finite_weights() ? live_share < 1
+                                                 : conv.skips_padding && (conv.taps() < given.taps() ||
+                                                                          plan.method == Method::kDirect);
   if (!skips || kernels<T>().all_finite(weight)) return {conv, plan};
   conv = simplified(given, false);
   return {conv, planner(conv, packing).choose(Algorithm::kPlain)};

@@ -11,6 +11,9 @@ Index l2_cache_bytes();
 // Whether an array of this size will have left the caches before anybody reads it.
 inline bool outgrows_caches(Index bytes) { return bytes >= 16 << 20; }
 
+// Whether items this many bytes apart fall into only a few sets of the first-level cache.
+inline bool crowds_cache(Index bytes) { return bytes % 1024 == 0; }
+
 // One instruction set with one element type. A panel is the width of the micro-kernel's register tile.
 struct Machine {
   Index element_bytes, lanes, panel;

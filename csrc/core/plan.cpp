@@ -50,7 +50,7 @@ Plan Planner::cut(const Choice& choice, int threads) const {
 }
 
 Plan Planner::choose(Algorithm algorithm) const {
-  Choice best = direct();
+  Choice best = direct(false);
   const auto consider = [&](const Choice& other) {
     if (other.cycles < best.cycles) best = other;
   };
@@ -59,6 +59,7 @@ Plan Planner::choose(Algorithm algorithm) const {
     if (columns.taps > 1) consider(planar(true));
   }
   if (algorithm != Algorithm::kPlain) {
+    if (can_trim()) consider(direct(true));
     if (scatters(false)) consider(scatter(false));
     if (scatters(true)) consider(scatter(true));
     if (is_depthwise()) consider(depthwise());

@@ -75,7 +75,7 @@ void Planner::cut_depthwise(Plan& plan) const {
   if (plan.method == Method::kDepthwise) {
     // A copy of a few channels pays if the rows of a window would not stay in the first-level cache.
     const bool crowded =
-        taps() > 64 * cells_an_output() || (groups * in_channels * machine.element_bytes % 1024 == 0 &&
+        taps() > 64 * cells_an_output() || (crowds_cache(groups * in_channels * machine.element_bytes) &&
                                             rows.taps > 1 && taps() > 2 * cells_an_output());
     const bool by_planes = layouts.planar_x || layouts.planar_y || crowded;
     plan.staged = by_planes || unit > 1;

@@ -35,6 +35,33 @@ Index groups_together(const Planner& p) {
   return std::min(p.groups, ceil_div(p.machine.lanes, std::min(p.in_channels, p.out_channels)));
 }
 
+Index direct_pixels(const Planner& p) {
+  return std::clamp<Index>(
+      p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel()), 96, 2048);
+}
+
+// The outputs of an axis whose windows hold padding.
+double edges(const Axis& axis) {
+  const Index starts = std::max<Index>(axis.inputs - axis.reach({0, 1}).count + 1, 0);
+  return double(axis.outputs - inside(axis.source(0), axis.stride, axis.outputs, starts).count);
+}
+
+// What the direct method pays for leaving out columns of padding. In each band of rows, a column of outputs
+// near a side makes a product for each row of taps, whose tile may be far from full.
+double trimming(const Planner& p, double pixel_cycles) {
+  constexpr double kProduct = 150;  // starting one
+  constexpr double kFullTile = 6;   // pixels
+  constexpr double kCheck = 4;      // seeing that a vector of weights is finite
+  const double rows = double(p.images * p.rows.outputs);
+  const double blocks = std::ceil(rows / double(std::max<Index>(direct_pixels(p) / p.columns.outputs, 1)));
+  const double bands = std::min(blocks + edges(p.rows) * std::min(blocks, double(p.images)), rows);
+  const double runs = double(p.rows.taps * ceil_div(p.in_channels, direct_chunk(p, p.machine)));
+  const double run = bands * kProduct * double(ceil_div(p.out_channels, p.machine.panel)) +
+                     rows * p.vectors(p.out_channels) * kStore;
+  const double idle = std::max(bands * kFullTile - rows, 0.0) * pixel_cycles;
+  return edges(p.columns) * (runs * run + idle) + p.vectors(p.weights() / p.groups) * kCheck;
+}
+
 }  // namespace
 
 Index direct_chunk(const ConvShape& shape, const Machine& machine) {
@@ -43,14 +70,24 @@ Index direct_chunk(const ConvShape& shape, const Machine& machine) {
   return std::min(channels, shape.in_channels);
 }
 
-Choice Planner::direct() const {
+// Every output has to keep a tap.
+bool Planner::can_trim() const {
+  const auto keeps = [](const Axis& axis) {
+    return axis.dilation <= axis.inputs && axis.live_taps({0, 1}).count &&
+           axis.live_taps({axis.outputs - 1, 1}).count;
+  };
+  return !gradient && in_channels >= machine.lanes && pads(outputs()) && keeps(rows) && keeps(columns);
+}
+
+Choice Planner::direct(bool trims) const {
   constexpr double kPixel = 4.7;  // its offsets
   constexpr double kTap = 2.4;    // the same for each tap of a channel
-  const double depth = double(taps() * in_channels), outputs = vectors(out_channels);
-  const double live = skips_padding && !gradient ? rows.live_share() : 1;
-  const double stores = outputs * (gradient ? 2 : std::ceil(depth / kDepthRun)) * kStore;
-  const bool in_place = (!layouts.planar_x || in_channels <= 4) && !rows.pads({0, rows.outputs}) &&
-                        !columns.pads({0, columns.outputs});
+  const double depth = double(taps() * in_channels), width = vectors(out_channels);
+  const double live =
+      (trims || (skips_padding && !gradient) ? rows.live_share() : 1) * (trims ? columns.live_share() : 1);
+  const double stores = width * (gradient ? 2 : std::ceil(depth / kDepthRun)) * kStore;
+  const bool crowded = crowds_cache(groups * in_channels * columns.stride * machine.element_bytes);
+  const bool in_place = (!layouts.planar_x || in_channels <= 4) && ((trims && !crowded) || !pads(outputs()));
   const double moves =
       (in_place ? 0
                 : double(cells_an_output()) * staging(in_channels, layouts.planar_x,
@@ -58,10 +95,12 @@ Choice Planner::direct() const {
       (layouts.planar_y ? staging(out_channels, true, false) : 0);
   const double pixel = depth * live * multiply() + stores + moves + kPixel;
   const double filters =
-      depth * (outputs * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
-  return {Method::kDirect,
-          double(groups) * (double(pixels()) * pixel + double(fewest_blocks()) * filters + kTask),
-          direct_chunk(*this, machine)};
+      depth * (width * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
+  const double group = double(pixels()) * pixel + double(fewest_blocks()) * filters + kTask;
+  return {.method = Method::kDirect,
+          .cycles = double(groups) * (group + (trims ? trimming(*this, depth * live * multiply()) : 0)),
+          .chunk = direct_chunk(*this, machine),
+          .trims = trims};
 }
 
 Index Planner::direct_bytes(const Blocks& blocks, Index channels) const {
@@ -73,8 +112,7 @@ Index Planner::direct_bytes(const Blocks& blocks, Index channels) const {
 }
 
 void Planner::cut_direct(Plan& plan) const {
-  const Index cached = machine.fitting(l2_cache_bytes() / 4, cells_an_output() * in_channels + panel());
-  const Index most = std::clamp<Index>(cached, 96, 2048);
+  const Index most = direct_pixels(*this);
   // Few pixels make one block, whose tasks each pack their own filters.
   const bool few = pixels() <= std::min<Index>(4 * most, 400) && out_channels >= 2 * machine.panel;
   cut_pixels(*this, plan, few ? pixels() : most, in_channels, 0, 1, few || groups > 1 ? 1 : plan.threads);

@@ -32,7 +32,7 @@ Choice Planner::scatter(bool dots) const {
   constexpr double kRow = 10;         // starting a row of that
   constexpr double kShiftedTap = 15;  // starting a tap of that
   constexpr double kFar = 8.1;        // a vector's worth of many weights that are not read in order
-  const Block reach = inputs_of({{0, images}, {0, rows.outputs}, {0, columns.outputs}});
+  const Block reach = inputs_of(outputs());
   const double all_taps = double(out_channels * taps()), inputs = double(reach.pixels()),
                depth = double(in_channels);
   const double pieces = std::ceil(inputs / double(scattered_pixels(*this))),
@@ -56,8 +56,7 @@ Choice Planner::scatter(bool dots) const {
 
 void Planner::cut_scatter(Plan& plan) const {
   const Index at_once = plan.pixels_at_once = scattered_pixels(*this);
-  const Index inputs =
-      std::max<Index>(inputs_of({{0, 1}, {0, rows.outputs}, {0, columns.outputs}}).pixels(), 1);
+  const Index inputs = std::max<Index>(inputs_of(outputs()).pixels() / images, 1);
   const Index height = rows.reach({0, 1}).count, window = height * columns.reach({0, 1}).count;
   const Index sums = machine.fitting(l2_cache_bytes() / 4, 1);
 

@@ -49,7 +49,7 @@ void for_each_tiling(const Axis& axis, Body body) {
 struct Tiled : Planner {
   Plan& plan;
 
-  Index tiles() const { return plan.tiles({{0, images}, {0, rows.outputs}, {0, columns.outputs}}); }
+  Index tiles() const { return plan.tiles(outputs()); }
   double terms() const { return double(plan.terms()); }
   double filter_vectors() const { return double(in_channels) * vectors(out_channels); }
   double filter_bytes() const {

@@ -37,7 +37,7 @@ struct Planner : ConvShape {
   Index unit = 1;  // block sides are multiples of this: 2 if the results are pooled
 
   // Each method has a cost (plan_*.cpp) and a way to be cut.
-  Choice direct() const;
+  Choice direct(bool trims) const;
   Choice planar(bool unfolded) const;
   Choice scatter(bool dots) const;
   Choice depthwise() const;
@@ -60,6 +60,7 @@ struct Planner : ConvShape {
   bool suits(const Choice& choice) const;
 
   bool winograd_applies() const;
+  bool can_trim() const;
   bool streams_filters() const;
   bool scatters(bool dots) const;
   bool is_depthwise() const;

@@ -83,6 +83,8 @@ struct ConvShape {
   Index pixels() const { return images * rows.outputs * columns.outputs; }
   Index weights() const { return groups * out_channels * in_channels * taps(); }
   bool is_one_run() const { return rows.outputs == 1 && rows.is_pointwise() && columns.is_pointwise(); }
+  Block outputs() const { return {{0, images}, {0, rows.outputs}, {0, columns.outputs}}; }
+  bool pads(const Block& b) const { return rows.pads(b.rows) || columns.pads(b.columns); }
   Block inputs_of(const Block& b) const {
     return {b.images, rows.real_reach(b.rows), columns.real_reach(b.columns)};
   }

@@ -3,6 +3,22 @@
 #include "cpu/methods.h"
 
 namespace convolt::CONVOLT_TARGET {
+namespace {
+
+// Of a product whose steps go [row][column][channel], the part with some rows and columns of taps.
+void multiply_taps(const Product& whole, Range rows, Range columns, Index all_columns, Index channels) {
+  for_each_piece(rows, columns.count == all_columns ? rows.count : 1, [&](Range run) {
+    Product part = whole;
+    part.depth = run.count * columns.count * channels;
+    skip_steps(part.a, (run.first * all_columns + columns.first) * channels);
+    skip_steps(part.b, (run.first * all_columns + columns.first) * channels);
+    if (run.first > rows.first) part.beta = 1;
+    if (run.end() < rows.end()) part.column_bias = nullptr, part.relu = false;
+    multiply_in_runs(part, kDepthRun);
+  });
+}
+
+}  // namespace
 
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to) {
   const View<const T> from = filters.group(chunk.group).slice(kN, chunk.out).slice(kC, chunk.in);
@@ -10,12 +26,15 @@ void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to
   copy(from, tap_major(to, from.size, chunk.width()));
 }
 
-DirectBlock::DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk)
+DirectBlock::DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk,
+                         bool trims)
     : block_(block),
       slab_(Slab::plain(shape.rows, shape.columns, block)),
       chunk_(chunk),
-      in_place_((x.channels_adjacent() || x.size[kC] <= 4) && !shape.rows.pads(block.rows) &&
-                !shape.columns.pads(block.columns)),
+      trims_(trims),
+      in_place_((x.channels_adjacent() || x.size[kC] <= 4) &&
+                ((trims && !crowds_cache(x.stride[kW] * shape.columns.stride * Index(sizeof(T)))) ||
+                 !shape.pads(block))),
       planar_(!x.channels_adjacent() && x.size[kC] <= kLanes / 2),
       stride_(planar_ ? kMachine.odd_lines(slab_.cells()) : kMachine.pitch(x.size[kC])),
       copy_(in_place_ ? 0 : stride_ * (planar_ ? x.size[kC] : slab_.cells())),
@@ -65,9 +84,13 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
     whole.a.rows = from;
     whole.c.rows = to;
   }
-  // Rows of outputs near the top and the bottom leave out the rows of taps that read padding.
-  const bool banded =
-      !only && conv.skips_padding && conv.rows.pads(block_.rows) && conv.images * conv.columns.outputs >= 4;
+  // Outputs near the top and the bottom leave out the rows of taps that read padding, and perhaps those near
+  // the sides the columns.
+  const bool by_rows = !only && (trims_ || (conv.skips_padding && conv.images * conv.columns.outputs >= 4));
+  const auto bands = [](const Axis& axis, Range outputs, bool banded, auto body) {
+    if (banded && axis.pads(outputs)) return axis.for_each_band(outputs, body);
+    body(outputs, Range{0, axis.taps});
+  };
   for_each_piece({0, conv.in_channels}, chunk_, [&](Range in) {
     const FilterChunk chunk{group, panel, in};
     if (packed) {
@@ -85,23 +108,22 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
       whole.column_bias = conv.bias ? conv.bias + group * conv.out_channels + panel.first : nullptr;
       whole.relu = early_relu(conv);
     }
-    const Index row_depth = conv.columns.taps * in.count;
-    const auto run = [&](Product product, Range tap_rows) {
-      product.depth = tap_rows.count * row_depth;
-      product.b.data += tap_rows.first * row_depth * width;
-      skip_steps(product.a, in.first * taps + tap_rows.first * row_depth);
-      multiply_in_runs(product, kDepthRun);
-    };
-    if (!banded) return run(whole, {0, conv.rows.taps});
-    conv.rows.for_each_band(block_.rows, [&](Range rows, Range live) {
-      const Shape size{block_.images.count, 1, rows.count, block_.columns.count};
-      Product band = whole;
-      band.rows = size[kN] * size[kH] * size[kW];
-      band.a.data += (rows.first - block_.rows.first) * stride_of_outputs_[kH];
-      band.a.rows = pixel_offsets(size, stride_of_outputs_, tables);
-      band.c.data += (rows.first - block_.rows.first) * results.stride[kH];
-      band.c.rows = pixel_offsets(size, results.stride, tables + all);
-      run(band, live.count ? live : Range{0, 1});
+    bands(conv.rows, block_.rows, by_rows, [&](Range rows, Range tap_rows) {
+      bands(conv.columns, block_.columns, trims_, [&](Range columns, Range tap_columns) {
+        Product band = whole;
+        if (rows != block_.rows || columns != block_.columns) {
+          const Shape size{block_.images.count, 1, rows.count, columns.count};
+          const Index down = rows.first - block_.rows.first, across = columns.first - block_.columns.first;
+          band.rows = size[kN] * size[kH] * size[kW];
+          band.a.data += down * stride_of_outputs_[kH] + across * stride_of_outputs_[kW];
+          band.a.rows = pixel_offsets(size, stride_of_outputs_, tables);
+          band.c.data = results.at(0, 0, down, across);
+          band.c.rows = pixel_offsets(size, results.stride, tables + all);
+        }
+        skip_steps(band.a, in.first * taps);
+        multiply_taps(band, tap_rows.count ? tap_rows : Range{0, 1}, tap_columns, conv.columns.taps,
+                      in.count);
+      });
     });
   });
 }
@@ -111,7 +133,7 @@ void direct_task(const ConvTask& task) {
   const Range groups = task.channels.groups;
   for (Index group = groups.first; group < groups.end(); group++) {
     const Range in = piece(conv.x.size[kC], conv.in_channels, group);
-    const DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk);
+    const DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk, task.plan.trims);
     for_each_piece(task.channels.out, kPanel, [&](Range panel) {
       const Range out{group * conv.out_channels + panel.first, panel.count};
       const Results results(conv, task.block, out);

@@ -74,7 +74,8 @@ struct GradPanel : ChannelsLast {
 // One group's inputs of a block, ready for the direct method.
 class DirectBlock {
  public:
-  DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk);
+  DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk,
+              bool trims = false);
 
   // Computes a panel of outputs for all pixels, or for the `count` pixels whose numbers `only` lists.
   void forward(const Conv<T>& conv, Index group, Range panel, const T* packed, const View<T>& results,
@@ -88,7 +89,7 @@ class DirectBlock {
   Shape stride_of_outputs_;
   const Slab slab_;
   const Index chunk_;
-  const bool in_place_, planar_;
+  const bool trims_, in_place_, planar_;
   const Index stride_;  // of the slab's planes, or of its pixels
   Scratch<T> copy_;
   Scratch<Index> tables_;
