@@ -5,6 +5,7 @@ namespace {
 
 constexpr Loop kNoLoop{1, 0, 0};
 constexpr Index kMostSpacing = kLanes / 2;  // up to which picking elements out of vectors beats transposing
+constexpr Index kLead = 8 * kLine;          // how far ahead a long run is fetched
 constexpr Index kTableCells = 512;          // offsets that are worked out at a time
 
 // `from` and `to` swap roles when scattering: see transpose_loops.
@@ -45,6 +46,13 @@ template <bool Gather, int Step, bool Stream = false>
   Loop inner[3] = {kNoLoop, kNoLoop, kNoLoop};
   for (int i = 0; i < depth; i++) inner[i] = std::exchange(loops[i + 1], kNoLoop);
   const Index cells = inner[0].count * inner[1].count * inner[2].count;
+  // So many runs side by side are more than the processor fetches ahead by itself.
+  const Index ahead = cells * Step > kLead ? kLead : kLanes * lines.from;
+  const auto fetch = [&](const T* square, Index height) CONVOLT_INLINE {
+    if (Stream) return;
+    _Pragma("GCC unroll 16") for (Index i = 0; i < height; i++, square = in_register(square + lines.from))
+        prefetch(square + ahead);
+  };
   Index offsets[kTableCells];
   for (Index first = 0, i = 0, j = 0, k = 0; first < cells; first += kTableCells) {
     const Index count = std::min(kTableCells, cells - first);
@@ -62,10 +70,12 @@ template <bool Gather, int Step, bool Stream = false>
         T *start = run + from + line * lines.from + first * Step, *other = across + to + line;
         Index cell = 0;
         for (; height == kLanes && cell + kLanes <= count; cell += kLanes) {
+          if (cell * Step % kLine == 0) fetch(start + cell * Step, kLanes);
           transpose_square<Gather, Step, true, Stream>(start + cell * Step, lines.from, 0, other,
                                                        offsets + cell, 0);
         }
         for (; cell < count; cell += kLanes) {
+          fetch(start + cell * Step, height);
           transpose_square<Gather, Step, false>(
               start + cell * Step, lines.from, std::min(kLanes, count - cell), other, offsets + cell, height);
         }
