@@ -196,6 +196,18 @@ def test_scratch_is_bounded(backend, set_threads, case):
             assert 0 <= plan.scratch_bytes <= threads * 16 * 2**20 + 8 * weight.nbytes
 
 
+@pytest.mark.parametrize("shape", [(16, 512, 28, 28), (16, 3, 300, 300), (64, 100_000, 1, 1)])
+def test_scratch_is_bounded_when_the_window_covers_the_image(native, set_threads, shape):
+    set_threads(1)
+    x, weight = np.zeros(shape, np.float32), np.zeros((1, *shape[1:]), np.float32)
+    assert convolt.explain(x, weight).scratch_bytes <= 16 * 2**20 + 8 * weight.nbytes
+
+
+def test_winograd_refuses_strides_whose_tiles_could_not_be_held(native):
+    with pytest.raises(ValueError, match="too much scratch"):
+        convolt.conv2d(normal(1, 64, 8, 8), normal(8, 64, 3, 3), None, 2**29, 2**29, algorithm="winograd")
+
+
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (5, 1), (7, 1), (3, 2), (4, 2)])
 def test_large_batches_keep_winograd(native, kernel, stride):
     """Blocks shrink to fit the scratch; the algorithm does not change."""

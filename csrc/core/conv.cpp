@@ -18,7 +18,7 @@ std::pair<Conv<T>, Plan> prepare(const Conv<T>& given, View<const T> weight, Alg
   const double live_share = given.rows.live_share() * given.columns.live_share();
   Conv<T> conv = simplified(given, live_share < kLiveShare);
   const Plan plan = planner(conv, packing).choose(algorithm);
-  const bool skips = plan.needs_finite_weights() ? live_share < 1
+  const bool skips = plan.always_skips_padding() ? live_share < 1
                                                  : conv.skips_padding && (conv.taps() < given.taps() ||
                                                                           plan.method == Method::kDirect);
   if (!skips || kernels<T>().all_finite(weight)) return {conv, plan};
@@ -30,11 +30,9 @@ std::pair<Conv<T>, Plan> prepare(const Conv<T>& given, View<const T> weight, Alg
 
 template <class T>
 ConvShape Convolution<T>::shape(const Shape& x, const Shape& y) const {
-  ConvShape whole{x[kN], groups, x[kC] / groups, y[kC] / groups, window.rows(x, y), window.columns(x, y)};
+  const ConvShape whole{
+      x[kN], groups, x[kC] / groups, y[kC] / groups, window.rows(x, y), window.columns(x, y)};
   if (algorithm == Algorithm::kWinograd) require_winograd(whole);
-  for (Axis* axis : {&whole.rows, &whole.columns}) {
-    if (axis->outputs == 1) axis->stride = 1;
-  }
   return whole;
 }
 

@@ -54,7 +54,8 @@ Plan Planner::choose(Algorithm algorithm) const {
   const auto consider = [&](const Choice& other) {
     if (other.cycles < best.cycles) best = other;
   };
-  if (algorithm != Algorithm::kPlain || !gradient) {
+  // However few its pixels, a plane takes three cache lines.
+  if ((algorithm != Algorithm::kPlain || !gradient) && in_channels * 3 * kCacheLine <= kTaskBytes / 2) {
     consider(planar(false));
     if (columns.taps > 1) consider(planar(true));
   }

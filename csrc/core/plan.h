@@ -82,13 +82,11 @@ struct Choice {
   Index chunk = 0;        // input channels at a time
   bool shared = false;    // filters take their final form once, not in each task
   bool unfolded = false;  // kPlanar: the kind of slab
-  bool trims = false;     // kDirect: all products with padding are left out, so inputs need no padded copy
+  bool trims = false;     // kDirect: all products with padding are left out
   bool dots = false;      // kScatter: vectors go along the input channels
   Tiling rows, columns;   // kWinograd
 
-  bool needs_finite_weights() const {
-    return trims || depthwise() || method == Method::kScatter;
-  }  // if there is padding
+  bool always_skips_padding() const { return trims || depthwise() || method == Method::kScatter; }
   bool depthwise() const { return method == Method::kDepthwise || method == Method::kDepthwisePlanar; }
 };
 

@@ -14,7 +14,8 @@ Index scattered_pixels(const Planner& p) {
 
 }  // namespace
 
-// Its sums over the taps are single chains, and a task holds whole windows and all channels of some pixels.
+// Its sums over the taps are single chains, and a task holds whole windows and, unless it reads them in
+// place, all channels of some pixels.
 bool Planner::scatters(bool dots) const {
   const double window = double(rows.reach({0, 1}).count) * double(columns.reach({0, 1}).count);
   const bool few_filters = !layouts.planar_x && out_channels * taps() <= 32;
@@ -55,8 +56,9 @@ Choice Planner::scatter(bool dots) const {
 }
 
 void Planner::cut_scatter(Plan& plan) const {
-  const Index at_once = plan.pixels_at_once = scattered_pixels(*this);
+  plan.pixels_at_once = scattered_pixels(*this);
   const Index inputs = std::max<Index>(inputs_of(outputs()).pixels() / images, 1);
+  const Index at_once = std::min(plan.pixels_at_once, inputs * images);
   const Index height = rows.reach({0, 1}).count, window = height * columns.reach({0, 1}).count;
   const Index sums = machine.fitting(l2_cache_bytes() / 4, 1);
 
@@ -78,8 +80,7 @@ void Planner::cut_scatter(Plan& plan) const {
 
   const Index block = plan.blocks.largest().pixels();
   plan.out.unit = 1;
-  const Index products =
-      taps() * (plan.dots ? std::min(at_once, inputs * images) + machine.line() : 1);  // of a filter
+  const Index products = taps() * (plan.dots ? at_once + machine.line() : 1);  // of a filter
   plan.out.parts = ceil_div(out_channels, std::max<Index>(std::min(2 * sums / block, sums / products), 1));
   spread(plan, plan.out, plan.blocks.count());
   const Index held = plan.out.largest(), margin = 2 * machine.line();

@@ -54,7 +54,7 @@ struct Axis {
   }
 
   bool operator==(const Axis&) const = default;
-  bool is_pointwise() const { return *this == Axis{outputs, outputs, 1, outputs > 1 ? 1 : stride, 1, 0}; }
+  bool is_pointwise() const { return *this == Axis{outputs, outputs, 1, 1, 1, 0}; }
   bool pads(Range range) const { return reach(range).first < 0 || reach(range).end() > inputs; }
 };
 

@@ -64,6 +64,9 @@ void fold_window(ConvShape& shape, View<X>& x, View<W>& filters) {
 // turned on its side, or take the batch for its width.
 template <class X, class Y, class W>
 void lengthen_rows(ConvShape& shape, View<X>& x, View<Y>& y, View<W>& filters) {
+  for (Axis* axis : {&shape.rows, &shape.columns}) {
+    if (axis->outputs == 1) axis->stride = 1;
+  }
   const auto swap_with_width = [&](Dim dim) { x = x.swapped(dim, kW), y = y.swapped(dim, kW); };
   const auto pointwise = [](Index size) { return Axis{size, size, 1, 1, 1, 0}; };
   if (shape.rows.is_pointwise() && shape.columns.is_pointwise() && x.size[kH] == y.size[kH] &&

@@ -71,15 +71,15 @@ void Convolution<T>::weight_grad(View<const T> x, View<const T> grad_y, View<T> 
   }
   std::vector<GradientJob<T>> jobs{{given, algorithm}};
   bool finite = true;
-  if (auto swapped = swapped_jobs(given, algorithm, jobs[0].plan.cycles); !swapped.empty()) {
+  if (auto swapped = swapped_jobs(jobs[0].problem, algorithm, jobs[0].plan.cycles); !swapped.empty()) {
     jobs = std::move(swapped);
     // A gradient that is not finite has to show, even where its window holds nothing but padding.
     if (grad_bias) cpu.channel_sum(grad_y, grad_bias);
     finite = cpu.all_finite(grad_y);
   }
-  Index taps = 0;
-  for (const GradientJob<T>& job : jobs) taps += job.problem.taps();
-  if (taps < given.taps()) clear();
+  Index written = 0;
+  for (const GradientJob<T>& job : jobs) written += job.problem.weights();
+  if (written < given.weights()) clear();
   for (const GradientJob<T>& job : jobs) finite = finite && job.run();
   if (!finite) GradientJob(given, Algorithm::kPlain).run();
 }
