@@ -203,7 +203,9 @@ def measure(problem: Problem, algorithms: Sequence[str]) -> Iterator[Outcome]:
             error = disagreement(expected, results)
             if error > TOLERANCE:  # float64 tells whose error it is
                 exact = pytorch_calls(conv, [array.astype(np.float64) for array in arrays])[step]()
-                error = disagreement(exact, results)
+                # A sum over all pixels may cancel to nothing. Its error is measured against its terms.
+                terms = float(np.linalg.norm(arrays[3])) / math.sqrt(conv.out_channels)
+                error = disagreement(exact, results, terms if step == "grad_weight" else 0)
             calls[algorithm], errors[algorithm] = call, error
         outcome = Outcome(problem, step, race(calls, ROUNDS, BUDGET), errors)
         if outcome.speedup < 1 or outcome.regret > AUTO_SLACK:  # a closer look, before it is listed

@@ -20,8 +20,8 @@ Function = Callable[..., Any]
 Contender = Callable[[Case, Sequence[Array]], Steps]
 
 
-def disagreement(results: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The largest difference over the largest expected value, for the worst array. NaN counts as infinite."""
+def disagreement(results: Sequence[Any], expected: Sequence[Any], least: float = 0) -> float:
+    """The worst array's largest difference, over its largest expected value or `least`. NaN is infinite."""
     errors = [0.0]
     for result, truth in zip(results, expected, strict=True):
         if truth is None:  # a gradient that nobody asked for
@@ -29,7 +29,7 @@ def disagreement(results: Sequence[Any], expected: Sequence[Any]) -> float:
         result, truth = np.asarray(result), np.asarray(truth)
         if result.shape != truth.shape:
             return float("inf")
-        errors.append(float(np.abs(result - truth).max()) / (float(np.abs(truth).max()) or 1.0))
+        errors.append(float(np.abs(result - truth).max()) / (max(float(np.abs(truth).max()), least) or 1.0))
     return float("inf") if np.isnan(errors).any() else max(errors)
 
 
