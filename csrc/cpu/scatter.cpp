@@ -109,7 +109,7 @@ void scatter_group(const ConvTask& task, Index group) {
     const Index pitch = kMachine.odd_lines(pixels.pixels() + 1);
     const auto add_all = [&](Range taps, const T* products) {
       for (Index t = 0; t < taps.count; t++)
-        add_shifted(conv, list.taps[taps.first + t], products + t * pitch, pixels, block, sums);
+        add_shifted(task.conv, list.taps[taps.first + t], products + t * pitch, pixels, task.block, sums);
     };
     plan.dots ? multiply_pixels(x, filters.data, list, pitch, add_all)
               : multiply_planes(x, filters.data, filters.stride[kC], list, pitch, add_all);
