@@ -25,7 +25,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 include_directories(csrc)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=fast;-fno-math-errno>")
+# Every tile must fuse the same multiply-adds, or bits would follow the thread count. Clang's "fast" does not,
+# and GCC's "on" may fuse none.
+set(contraction "$<IF:$<CXX_COMPILER_ID:GNU>,fast,on>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=${contraction};-fno-math-errno>")
 set(optimization -O2)
 if(CONVOLT_SANITIZE)
   # Unrolled kernels with inline checks would take five times as long to compile.

@@ -26,8 +26,9 @@ lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
 
-test-kernels: build/sanitized/check
-	$< 0 3000
+test-kernels: build/sanitized/check build/clang/check
+	build/sanitized/check 0 3000
+	build/clang/check 301000 2000
 
 # QEMU 7 faults on the lanes that a masked AVX2 load leaves out.
 test-emulated: build/aarch64/check build/host/check
@@ -52,6 +53,7 @@ $(VENV)/.with-%: $(SOURCES) $(VENV)/.tools
 	touch $@ $(VENV)/.built
 
 build/sanitized/check: OPTIONS := -DCONVOLT_SANITIZE=ON
+build/clang/check: OPTIONS := -DCMAKE_CXX_COMPILER=clang++
 build/aarch64/check: OPTIONS := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 build/%/check: $(SOURCES) $(wildcard tests/native/*) $(VENV)/.tools
