@@ -1,4 +1,4 @@
-// The cost model. Costs are in cycles of one core that starts two vector multiply-adds a cycle. They are
+// The cost model. Costs are in cycles of one core that starts two vector multiply-adds a cycle. Most are
 // fitted to the times of all methods on thousands of random problems on an AMD Zen 5, so they include the
 // usual misses of its caches. `benchmarks/sweep.py --algorithms` checks the choices.
 #pragma once
