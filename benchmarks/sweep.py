@@ -126,10 +126,11 @@ def affordable(conv: Conv) -> bool:
 
 
 def crashes_pytorch(problem: Problem) -> bool:
-    """PyTorch 2.13 corrupts the heap in the weight gradient of some of these."""
+    """PyTorch 2.13 corrupts the heap, or hangs, in the weight gradient of some of these."""
     conv = problem.conv
-    strided_pointwise = conv.kernel == (1, 1) and conv.stride != (1, 1)
-    return strided_pointwise and problem.layout == "NHWC" and 1 < conv.in_channels < 16
+    if problem.layout == "NCHW":
+        return conv.in_channels < 4 and conv.padding[0] > conv.size[0]
+    return conv.kernel == (1, 1) and conv.stride != (1, 1) and 1 < conv.in_channels < 16
 
 
 def draw_problems(seed: int) -> Iterator[Problem]:
