@@ -95,7 +95,7 @@ struct Plan : Choice {
   int threads = 1;
   Blocks blocks;
   Blocks::Side groups, out, in;
-  bool streams_filters = false;  // kPlanar: all pixels are one block, and tasks split the filters
+  bool streams_filters = false;  // kPlanar: blocks are a few whole images, which many filters pass
   Index pixels_at_once = 0;      // kScatter: in one product
   bool staged = false;           // kDepthwise: tasks have room for a copy of their inputs
 

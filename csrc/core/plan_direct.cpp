@@ -6,6 +6,8 @@
 namespace convolt {
 namespace {
 
+constexpr Index kStreamedPanels = 4;  // of pixels that the planar method may stream its filters past
+
 // The elements of a slab of `channels`. The planar method lays out its `outputs` like one run of it.
 Index slab_elements(const Planner& p, const Plan& plan, Index channels, Index outputs) {
   if (plan.method != Method::kPlanar)
@@ -17,13 +19,16 @@ Index slab_elements(const Planner& p, const Plan& plan, Index channels, Index ou
 // Blocks of up to `pixels`, made smaller until their slab of `channels` fits a task's scratch.
 void cut_pixels(const Planner& p, Plan& plan, Index pixels, Index channels, Index outputs, Index min_rows,
                 Index multiple) {
-  // A single long row is cut into whole vectors.
-  const bool one_row = plan.method == Method::kPlanar && p.rows.outputs == 1;
+  // Planes that are runs of pixels are cut into whole vectors, if that is easy.
+  const bool planes = plan.method == Method::kPlanar;
+  const Index width = p.columns.outputs, lanes = p.machine.lanes,
+              whole = std::lcm(lanes / std::gcd(width, lanes), p.unit);
   for (;; pixels /= 2) {
-    const Index across = one_row && pixels >= p.machine.panel ? p.machine.lanes : p.unit;
-    plan.blocks = {
-        p.images, {p.rows.outputs, p.unit}, {p.columns.outputs, across}, pixels / (p.unit * across), min_rows,
-        multiple};
+    const bool one_row = p.rows.outputs == 1 && pixels >= p.machine.panel && !p.streams_filters();
+    const bool few_rows = p.taps() == 1 && whole * width <= pixels && pixels < p.rows.outputs * width;
+    const Index down = planes && few_rows ? whole : p.unit, across = planes && one_row ? lanes : p.unit;
+    plan.blocks = {p.images, {p.rows.outputs, down}, {width, across}, pixels / (down * across), min_rows,
+                   multiple};
     if (pixels <= 1 || slab_elements(p, plan, channels, outputs) <= p.machine.fitting(kTaskBytes / 4, 1))
       return;
   }
@@ -145,7 +150,8 @@ void Planner::cut_direct_grad(Plan& plan) const {
 
 // With so few pixels, the planar method's tasks split the filters.
 bool Planner::streams_filters() const {
-  return !gradient && pixels() <= 4 * machine.panel && out_channels >= 96 &&
+  const Index together = taps() == 1 ? pixels() / images : pixels();
+  return !gradient && together <= kStreamedPanels * machine.panel && out_channels >= 96 &&
          taps() * in_channels <= 32 * kDepthRun;
 }
 
@@ -168,7 +174,9 @@ Choice Planner::planar(bool unfolded) const {
                          : vectors(cells);
   // A tile of up to six filters loads each vector of inputs once. Each image reads all the filters.
   const double step = std::max(filters * kMultiply, std::ceil(filters / 6) * kLoad + filters * kBroadcast);
-  const double fetch = many_weights() && images > 1 ? filters * kFromMemory / double(machine.lanes) : 0;
+  const double fetch = many_weights() && images > 1
+                           ? filters * (streams_filters() ? kMove : kFromMemory) / double(machine.lanes)
+                           : 0;
   const double products = depth * (gradient ? (run + kReduce) * step * (out_channels > 16 ? 1.25 : 1)
                                             : std::max(run * step, kLatency) + fetch);
 
@@ -182,13 +190,14 @@ Choice Planner::planar(bool unfolded) const {
   const double copies = 1 + std::min(shared / double(machine.fitting(l2_cache_bytes() / 3, 1)), 3.0);
   const bool in_place = layouts.planar_y && across.length == columns.outputs && unit == 1;
   // A pointwise convolution of planes only has to fetch them.
-  const bool fetched =
-      layouts.planar_x && layouts.contiguous_rows && is_one_run() && out_channels < kManyFilters;
+  const bool fetched = layouts.planar_x && layouts.contiguous_rows &&
+                       (gradient ? is_one_run() && out_channels < kManyFilters
+                                 : taps() == 1 && rows.stride * columns.stride <= 4);
   const double moves = (fetched ? kFromShared / 2 / kStage : copies) *
                            moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
                        (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
-  const double image = products * kWaste + moves + filters * run * kStore * (1 + gradient) +
-                       (gradient ? filters * kBias : kImage);
+  const double image = products * (fetched && !gradient ? 1.03 : kWaste) + moves +
+                       filters * run * kStore * (1 + gradient) + (gradient ? filters * kBias : kImage);
   const double reordering =
       double(weights()) * kWeight * (gradient ? 2 : packing == Packing::kEachCall && !layouts.planar_filters);
   const double planes = double(in_channels) * kPlane;
@@ -201,7 +210,7 @@ void Planner::cut_planar(Plan& plan) const {
               runs = std::min(rows.stride, rows.taps) * Runs(columns, columns.outputs, plan.unfolded).count;
   const Index most =
       std::max(machine.fitting(l2_cache_bytes() / 4, together * (runs * in_channels + out_channels)),
-               4 * machine.panel);
+               (taps() == 1 && !gradient ? 2 : 4) * machine.panel);
   // A task takes more groups if one image of them leaves room, or else a part of one group's filters.
   plan.groups.unit = together;
   const Index more =
@@ -212,10 +221,11 @@ void Planner::cut_planar(Plan& plan) const {
   const Index held = plan.groups.largest(),
               min_rows = plan.unfolded && layouts.planar_y ? 1 : std::min<Index>(2 * rows.taps - 1, 16);
   const bool by_filters = streams_filters();  // which changes bits, so its blocks must not follow the threads
-  cut_pixels(*this, plan, by_filters ? pixels() * machine.lanes : most / more, held * in_channels,
+  cut_pixels(*this, plan, by_filters ? kStreamedPanels * machine.panel : most / more, held * in_channels,
              held * plan.out.largest(), min_rows,
              plan.groups.parts > 1 || by_filters ? 1 : block_multiple(plan));
-  plan.streams_filters = by_filters && taps() * in_channels >= 4 * machine.lanes && plan.blocks.count() == 1;
+  plan.streams_filters =
+      by_filters && taps() * in_channels >= 4 * machine.lanes && plan.blocks.count() <= images;
   plan.shared_bytes = weights() * machine.element_bytes;
   if (gradient) choose_parts(plan, kPart + 10 * double(weights()));
   if (plan.groups.largest() == 1 && out_channels >= 32)

@@ -196,7 +196,7 @@ void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* 
 }
 
 void depthwise_task(const ConvTask& task) {
-  const auto& [conv, plan, packed, block, channels] = task;
+  const auto& [conv, plan, packed, block, channels, next] = task;
   const Range in = channels.groups.times(conv.in_channels), out = channels.groups.times(conv.out_channels);
   const Input x(conv.inputs_of(block).of(conv.x, in), plan.staged && in.count > 1);
   const Results results(conv, block, out);
@@ -210,7 +210,7 @@ void depthwise_task(const ConvTask& task) {
 }
 
 void depthwise_planar_task(const ConvTask& task) {
-  const auto& [conv, plan, packed, block, channels] = task;
+  const auto& [conv, plan, packed, block, channels, next] = task;
   const Range out = channels.outputs(conv.out_channels);
   const View<T> y = block.of(conv.y, out);
   Convolve kernel = convolve(task, out);

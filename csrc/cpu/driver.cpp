@@ -71,7 +71,8 @@ void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
   parallel_for(blocks * others, plan.threads, [&](Index task) {
     const Index block = by_channels ? task % blocks : task / others,
                 other = by_channels ? task / blocks : task % others;
-    kTasks[int(plan.method)]({problem, plan, packed, plan.blocks[block], plan.channels(other)});
+    kTasks[int(plan.method)]({problem, plan, packed, plan.blocks[block], plan.channels(other),
+                              block + 1 < blocks ? plan.blocks[block + 1] : Block{}});
   });
 }
 

@@ -12,6 +12,7 @@ struct ConvTask {
   const T* packed;  // null if the task is to pack its own filters
   Block block;
   Channels channels;
+  Block next;  // which the same thread is likely to take after this one; empty at the end
 };
 
 using GradientRound = GradientSum::Round;

@@ -2,6 +2,8 @@
 //
 // In a slab of planes, a tap of all outputs is one long run, provided that the outputs take the slab's row
 // length too. The few extra outputs at the end of each row are computed and dropped.
+#include <optional>
+
 #include "cpu/methods.h"
 
 namespace convolt::CONVOLT_TARGET {
@@ -41,43 +43,40 @@ Index cells_spanned(const Slab& slab, Index images) {
   return slab.cell(images - 1, slab.block.rows.count - 1, slab.block.columns.count);
 }
 
-// Whether the inputs of a block are one run in each plane, as those of a pointwise convolution are.
-bool is_run(const ConvShape& shape, const View<const T>& x, const Block& block) {
-  return shape.is_one_run() && x.stride[kW] == 1 && block.images.count == 1;
-}
-
 // A slab's planes. Runs of whole vectors are read where they lie, unless many filters would each pay for
 // their being unaligned or in the same cache sets.
-struct PlanarInputs {
-  const T* data;
-  Index plane;
-
-  PlanarInputs(const ConvShape& shape, const View<const T>& x, const Slab& slab)
-      : data(x.at(slab.block.images.first, 0, 0, slab.block.columns.first)),
-        plane(x.stride[kC]),
-        copy_(suits(shape, x, slab.block) ? 0 : x.size[kC] * kMachine.odd_lines(slab.cells() + kLanes)) {
-    if (suits(shape, x, slab.block)) return;
-    plane = kMachine.odd_lines(slab.cells() + kLanes);
-    load_planes(x, slab, plane, copy_);
-    data = copy_;
-  }
-
- private:
-  bool suits(const ConvShape& shape, const View<const T>& x, const Block& block) const {
-    const bool orderly = is_aligned(data) && plane % kLanes == 0 && plane % (8 * kLine) != 0;
-    return is_run(shape, x, block) && block.columns.count % kLanes == 0 &&
+class PlanarInputs {
+  static bool suits(const ConvShape& shape, const View<const T>& x) {
+    const Index plane = x.stride[kC];
+    const bool orderly = is_aligned(x.data) && plane % kLanes == 0 && plane % (8 * kLine) != 0;
+    return shape.is_one_run() && x.stride[kW] == 1 && x.size[kN] == 1 && x.size[kW] % kLanes == 0 &&
            (orderly || shape.out_channels < kManyFilters);
   }
 
-  const Scratch<T> copy_;
+  std::optional<Scratch<T>> copy_;
+
+ public:
+  const T* data;
+  Index plane;
+
+  PlanarInputs(const ConvShape& shape, const View<const T>& x, const Slab& slab) {
+    const View<const T> run = x.slice(kN, slab.block.images).slice(kW, slab.block.columns);
+    data = run.data, plane = run.stride[kC];
+    if (suits(shape, run)) return;
+    plane = kMachine.odd_lines(slab.cells() + kLanes);
+    data = copy_.emplace(x.size[kC] * plane);
+    load_planes(x, slab, plane, *copy_);
+  }
 };
 
-// The planes that the next block of a pointwise convolution reads, from `channel` on.
-Upcoming next_inputs(const Conv<T>& conv, const Block& block, Index channel) {
-  if (!is_run(conv, conv.x, block)) return {};
-  const bool last = block.columns.end() == conv.columns.outputs;
-  return {conv.x.at(block.images.first + last, channel, 0, last ? 0 : block.columns.end()),
-          block.columns.count + kLine, conv.x.stride[kC]};
+// What an image of the next block reads of each plane, from `channel` on, if that is about one run.
+Upcoming next_inputs(const ConvTask& task, Index image, Index channel) {
+  if (task.conv.taps() > 1 || image >= task.next.images.count) return {};
+  const View<const T> x = task.conv.inputs_of(task.next).of(task.conv.x, {channel, 1});
+  const Index span = (x.size[kH] - 1) * x.stride[kH] + x.size[kW],
+              pixels = task.next.rows.count * task.next.columns.count;
+  if (x.stride[kW] != 1 || span <= 0 || span > 4 * pixels) return {};
+  return {x.at(image, 0), span + kLine, x.stride[kC]};
 }
 
 // The product for few pixels and many filters, which may come from memory. It takes some filters at a time
@@ -99,6 +98,9 @@ void multiply_by_filters(const Product& whole) {
     if (part.row_bias) part.row_bias += filters.first;
     part.upcoming[0] = {part.a.data + filters.count * depth,
                         std::min(filters.count, whole.rows - filters.end()) * depth};
+    const auto [next, count, stride] = whole.upcoming[0];
+    part.upcoming[1] = {next + count * filters.first / whole.rows,
+                        ceil_div(count * filters.count, whole.rows), stride};
     if (columns) multiply_in_runs(part, kDepthRun);
     if (!odd) return;
     const auto each = [&](auto body) {
@@ -117,7 +119,7 @@ void multiply_by_filters(const Product& whole) {
 
 // `packed` holds the filters in C order.
 void planar_task(const ConvTask& task) {
-  const auto& [conv, plan, packed, block, channels] = task;
+  const auto& [conv, plan, packed, block, channels, next] = task;
   const Slab slab(conv.rows, conv.columns, block, plan.unfolded);
   const Index depth = conv.taps() * conv.in_channels;
   const Range in = channels.groups.times(conv.in_channels);
@@ -137,12 +139,12 @@ void planar_task(const ConvTask& task) {
     for (Index image = 0; image < block.images.count; image += images) {
       const Product::Left filters{packed + (out.first + k) * depth, depth, 1};
       const Product::Right planes{inputs.data + g * conv.in_channels * inputs.plane + slab.cell(image, 0, 0),
-                                  steps.data()};
+                                  conv.taps() == 1 ? Offsets(inputs.plane) : steps.data()};
       const Product::Result sums{results.at(image, k), results.stride[kC]};
       Product product{channels.out.count, cells_spanned(slab, images), depth, filters, planes, sums};
       product.row_bias = conv.bias ? conv.bias + out.first + k : nullptr;
       product.relu = early_relu(conv);
-      product.upcoming[0] = next_inputs(conv, block, in.first + g * conv.in_channels);
+      product.upcoming[0] = next_inputs(task, image, in.first + g * conv.in_channels);
       plan.streams_filters ? multiply_by_filters(product) : multiply_in_runs(product, kDepthRun);
     }
   }
