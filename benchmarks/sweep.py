@@ -203,7 +203,7 @@ def measure(problem: Problem, algorithms: Sequence[str]) -> Iterator[Outcome]:
             # PyTorch returns some gradients unasked, so ours say which to compare.
             error = disagreement(expected, results)
             if error > TOLERANCE:  # float64 tells whose error it is
-                exact = pytorch_calls(conv, [array.astype(np.float64) for array in arrays])[step]()
+                exact = pytorch_calls(conv, [array.astype(np.float64, order="C") for array in arrays])[step]()
                 # A sum over all pixels may cancel to nothing. Its error is measured against its terms.
                 terms = float(np.linalg.norm(arrays[3])) / math.sqrt(conv.out_channels)
                 error = disagreement(exact, results, terms if step == "grad_weight" else 0)

@@ -5,9 +5,10 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <bit>
 #include <optional>
 
-#include "core/problem.h"
+#include "core/conv.h"
 
 namespace convolt::bindings {
 
@@ -81,6 +82,14 @@ Element* vector(Array array, Index count) {
   require(v.size[kW] == count && (count <= 1 || v.stride[kW] == 1),
           "expected one contiguous value a channel");
   return v.data;
+}
+
+// pybind11's own conversion reads a named tuple through its methods, which is a tenth of a tiny call.
+inline Window window_of(const py::tuple& tuple) {
+  std::array<Index, 8> numbers;
+  require(tuple.size() == numbers.size(), "a window has eight numbers");
+  for (std::size_t i = 0; i < numbers.size(); i++) numbers[i] = tuple[i].cast<Index>();
+  return std::bit_cast<Window>(numbers);
 }
 
 // Calls `body.operator()<T>()` for the element type of `array`.

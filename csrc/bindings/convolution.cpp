@@ -1,21 +1,17 @@
-#include <bit>
-
 #include "bindings/arrays.h"
 #include "core/conv.h"
 
 namespace convolt::bindings {
 namespace {
 
-using WindowTuple = std::array<Index, 8>;
-
 Algorithm parse_algorithm(std::string_view name) {
   return name == "auto" ? Algorithm::kAuto : name == "direct" ? Algorithm::kDirect : Algorithm::kWinograd;
 }
 
 template <class T>
-Convolution<T> checked(const Shape& x, const Shape& weight, const Shape& y, const WindowTuple& numbers,
+Convolution<T> checked(const Shape& x, const Shape& weight, const Shape& y, const py::tuple& numbers,
                        Index groups, std::string_view algorithm = "auto") {
-  const auto w = std::bit_cast<Window>(numbers);
+  const Window w = window_of(numbers);
   require(w.fits(x, weight, y, groups), "the arrays do not fit the convolution");
   return {w, groups, parse_algorithm(algorithm)};
 }
@@ -37,7 +33,7 @@ class Bias {
   bool given_;
 };
 
-void forward(Array x, Array weight, Optional bias, Array out, const WindowTuple& window, Index groups,
+void forward(Array x, Array weight, Optional bias, Array out, const py::tuple& window, Index groups,
              std::string_view algorithm, const Packed* packed, Optional add, bool relu, bool pool) {
   with_type(out, [&]<class T> {
     const View<const T> from = view<const T>(x), filters = view<const T>(weight, 4, true);
@@ -49,8 +45,8 @@ void forward(Array x, Array weight, Optional bias, Array out, const WindowTuple&
   });
 }
 
-void input_grad(Array grad_out, Array weight, Optional bias, Array out, const WindowTuple& window,
-                Index groups, std::string_view algorithm, Optional add, Optional gate) {
+void input_grad(Array grad_out, Array weight, Optional bias, Array out, const py::tuple& window, Index groups,
+                std::string_view algorithm, Optional add, Optional gate) {
   with_type(out, [&]<class T> {
     const View<const T> from = view<const T>(grad_out), filters = view<const T>(weight, 4, true);
     const View<T> to = view<T>(out);
@@ -61,8 +57,8 @@ void input_grad(Array grad_out, Array weight, Optional bias, Array out, const Wi
   });
 }
 
-void weight_grad(Array x, Array grad_out, Array out, Optional bias_out, const WindowTuple& window,
-                 Index groups, std::string_view algorithm) {
+void weight_grad(Array x, Array grad_out, Array out, Optional bias_out, const py::tuple& window, Index groups,
+                 std::string_view algorithm) {
   with_type(out, [&]<class T> {
     const View<const T> from = view<const T>(x), grad = view<const T>(grad_out);
     const View<T> to = view<T>(out);
@@ -80,7 +76,7 @@ void channel_sum(Array x, Array out) {
 }
 
 std::tuple<const char*, std::string, Index> explain(Array x, Array weight, const Shape& out_shape,
-                                                    const WindowTuple& window, Index groups,
+                                                    const py::tuple& window, Index groups,
                                                     std::string_view algorithm) {
   const Plan plan = with_type(x, [&]<class T> {
     const View<const T> from = view<const T>(x), filters = view<const T>(weight, 4, true);
@@ -91,7 +87,7 @@ std::tuple<const char*, std::string, Index> explain(Array x, Array weight, const
           plan.threads * plan.task_bytes + plan.shared_bytes};
 }
 
-Packed pack(Array x, Array weight, const Shape& out_shape, bool channels_last, const WindowTuple& window,
+Packed pack(Array x, Array weight, const Shape& out_shape, bool channels_last, const py::tuple& window,
             Index groups, bool cached, bool pool) {
   return with_type(x, [&]<class T> {
     const View<const T> from = view<const T>(x), filters = view<const T>(weight, 4, true);
@@ -105,23 +101,22 @@ Packed pack(Array x, Array weight, const Shape& out_shape, bool channels_last, c
 
 void bind_convolution(py::module_& module) {
   py::class_<Packed>(module, "Packed");
-  module.def("conv", [](Array x, Array weight, Optional bias, Array out, const WindowTuple& window,
+  module.def("conv", [](Array x, Array weight, Optional bias, Array out, const py::tuple& window,
                         Index groups, std::string_view algorithm) {
     forward(x, weight, bias, out, window, groups, algorithm, nullptr, {}, false, false);
   });
-  module.def("conv_fused", [](Array x, Array weight, Optional bias, Array out, const WindowTuple& window,
-                              Index groups, std::optional<const Packed*> packed, Optional add, bool relu,
-                              bool pool) {
-    forward(x, weight, bias, out, window, groups, "auto", packed.value_or(nullptr), add, relu, pool);
-  });
+  module.def(
+      "conv_fused", [](Array x, Array weight, Optional bias, Array out, const py::tuple& window, Index groups,
+                       std::optional<const Packed*> packed, Optional add, bool relu, bool pool) {
+        forward(x, weight, bias, out, window, groups, "auto", packed.value_or(nullptr), add, relu, pool);
+      });
   module.def("conv_input_grad", [](Array grad_out, Array weight, Optional bias, Array out,
-                                   const WindowTuple& window, Index groups, std::string_view algorithm) {
+                                   const py::tuple& window, Index groups, std::string_view algorithm) {
     input_grad(grad_out, weight, bias, out, window, groups, algorithm, {}, {});
   });
-  module.def("conv_input_grad_fused", [](Array grad_out, Array weight, Array out, const WindowTuple& window,
-                                         Index groups, Optional add, Optional gate) {
-    input_grad(grad_out, weight, {}, out, window, groups, "auto", add, gate);
-  });
+  module.def("conv_input_grad_fused",
+             [](Array grad_out, Array weight, Array out, const py::tuple& window, Index groups, Optional add,
+                Optional gate) { input_grad(grad_out, weight, {}, out, window, groups, "auto", add, gate); });
   module.def("conv_weight_grad", weight_grad);
   module.def("channel_sum", channel_sum);
   module.def("conv_plan", explain);

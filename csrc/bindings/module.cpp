@@ -1,6 +1,4 @@
 // The extension module, with GEMM and pooling. backends/protocol.py describes each function.
-#include <bit>
-
 #include "bindings/arrays.h"
 #include "core/conv.h"
 #include "core/threads.h"
@@ -25,9 +23,9 @@ void require_same_planes(const A& x, const B& y) {
   require(x.size[kN] == y.size[kN] && x.size[kC] == y.size[kC], "arrays differ in batch or channels");
 }
 
-void max_pool(Array x, Array out, Optional indices, std::array<Index, 8> numbers) {
+void max_pool(Array x, Array out, Optional indices, const py::tuple& numbers) {
   with_type(out, [&]<class T> {
-    const auto window = std::bit_cast<Window>(numbers);
+    const Window window = window_of(numbers);
     const View<const T> from = view<const T>(x);
     const View<T> to = view<T>(out);
     require_same_planes(from, to);

@@ -24,19 +24,25 @@ Conv<T> phase_conv(const Conv<T>& whole, const Phase& row, const Phase& column) 
   return simplified(conv, true);
 }
 
+// Writes the empty sum, which belongs where no tap reaches, to all of `band.y`.
+template <class T>
+void fill(Conv<T> band) {
+  static constexpr T kZero = 0;
+  if (!band.epilogue.add && !band.epilogue.gate)
+    return kernels<T>().copy({band.bias ? band.bias : &kZero, band.y.size, {0, band.bias != nullptr, 0, 0}},
+                             band.y, false);
+  band.images = band.y.size[kN];
+  band.out_channels = std::exchange(band.in_channels, 0);
+  band.rows.outputs = band.y.size[kH];
+  band.columns.outputs = band.y.size[kW];
+  run(simplified(band, false), Algorithm::kDirect);
+}
+
 // Computes the rows `cells` of the input gradient, which are all that `band.y` holds.
 template <class T>
 void run_phases(const Conv<T>& band, Range cells, const std::vector<Phase>& rows,
                 const std::vector<Phase>& columns, Algorithm algorithm) {
-  if (leaves_gaps(band.rows, rows) || leaves_gaps(band.columns, columns)) {
-    // No tap reaches the gaps. One empty sum over the whole band fills them.
-    Conv<T> empty = band;
-    empty.images = band.y.size[kN];
-    empty.out_channels = std::exchange(empty.in_channels, 0);
-    empty.rows.outputs = cells.count;
-    empty.columns.outputs = band.y.size[kW];
-    run(simplified(empty, false), Algorithm::kDirect);
-  }
+  if (leaves_gaps(band.rows, rows) || leaves_gaps(band.columns, columns)) fill(band);
   for (const Phase& row : rows) {
     if (row.first >= cells.count) continue;
     for (const Phase& column : columns)

@@ -92,14 +92,16 @@ void require_winograd(const ConvShape& shape) {
       "and no axis with both a stride and a dilation; use 'auto'");
 }
 
-void cut_channelwise(Plan& plan, const ConvShape& shape, bool by_planes, Index unit, Index multiple,
+void cut_channelwise(Plan& plan, const ConvShape& shape, Index plane_vectors, Index unit, Index multiple,
                      const Machine& machine) {
   const Axis &rows = shape.rows, &columns = shape.columns;
   const Index cells = std::min(rows.stride, rows.inputs) * std::min(columns.stride, columns.inputs) + 1;
   const Index room = machine.fitting(l2_cache_bytes() * (plan.staged ? 1 : 8) / 4, cells);
 
-  const Index channels = std::clamp<Index>(room / (by_planes ? rows.outputs * columns.outputs : 16),
-                                           machine.lanes, by_planes ? 128 : 1024);
+  const bool by_planes = plane_vectors > 0;
+  const Index channels =
+      std::clamp<Index>(room / (by_planes ? rows.outputs * columns.outputs : 16),
+                        std::max(plane_vectors, Index(1)) * machine.lanes, by_planes ? 128 : 1024);
   plan.groups = {shape.groups, machine.lanes / std::max(shape.in_channels, shape.out_channels)};
   plan.groups.parts = ceil_div(plan.groups.units(), channels / machine.lanes);
   const Index width = plan.groups.largest_units() * machine.lanes;

@@ -133,9 +133,9 @@ void require_winograd(const ConvShape& shape);
 void spread(Plan& plan, Blocks::Side& side, Index other_tasks);
 
 // Cuts an operation that treats each of its `groups` channels alone, with vectors along them. A task takes
-// long runs of a few channels if `by_planes`, else whole pixels. Block sides are multiples of `unit`, and
-// their number of `multiple` if that is easy.
-void cut_channelwise(Plan& plan, const ConvShape& shape, bool by_planes, Index unit, Index multiple,
+// long runs of at least `plane_vectors` vectors of channels, or whole pixels if that is 0. Block sides are
+// multiples of `unit`, and their number of `multiple` if that is easy.
+void cut_channelwise(Plan& plan, const ConvShape& shape, Index plane_vectors, Index unit, Index multiple,
                      const Machine& machine);
 
 // The same for one that takes plane after plane.
@@ -143,6 +143,13 @@ void cut_planewise(Plan& plan, const ConvShape& shape, Index row_unit);
 
 // The input channels whose filters the direct method packs at a time.
 Index direct_chunk(const ConvShape& shape, const Machine& machine);
+
+// The pixels of a last, mostly empty vector that the planar method does with vectors along their sums
+// instead, when it streams its filters.
+inline Index odd_pixels(Index pixels, Index depth, const Machine& machine) {
+  const Index rest = pixels % machine.lanes;
+  return 4 * rest <= machine.lanes && rest * machine.lanes <= depth ? rest : 0;
+}
 
 // How the strips of the depthwise methods slide along the rows, or `down` the columns.
 struct Sliding {

@@ -15,13 +15,13 @@ struct StripCost {
   double cycles, outputs;
 
   StripCost(const Planner& p, bool down) {
-    constexpr double kCell = 0.68;        // loading a vector of inputs
-    constexpr double kPairOfCells = 2.1;  // loading two and taking their even lanes
-    constexpr double kLine = 0.66;        // starting a line, for each output
-    constexpr double kFarPlane = 2.8;     // an input channel more than the prefetches cover
-    constexpr double kRowOutput = 4.4;    // fetching and storing a vector of a row
-    constexpr double kPixelOutput = 8.9;  // the same for a vector of a pixel
-    constexpr double kGradient = 1.25;    // its time over that of the forward pass
+    constexpr double kCell = 0.82;        // loading a vector of inputs
+    constexpr double kPairOfCells = 2.3;  // loading two and taking their even lanes
+    constexpr double kLine = 0.92;        // starting a line, for each output
+    constexpr double kFarPlane = 5.1;     // an input channel more than the prefetches cover
+    constexpr double kRowOutput = 5.7;    // fetching and storing a vector of a row
+    constexpr double kPixelOutput = 9.9;  // the same for a vector of a pixel
+    constexpr double kGradient = 1.3;     // its time over that of the forward pass
     const Sliding sliding(p, down);
     const Axis &along = down ? p.rows : p.columns, &across = down ? p.columns : p.rows;
     const double runs = double(ceil_div(along.taps, sliding.most)), taps = double(along.taps);
@@ -63,7 +63,7 @@ Choice Planner::depthwise() const {
 }
 
 Choice Planner::depthwise_planar() const {
-  constexpr double kEdges = 0.15;  // vectors whose time the ends of a row take
+  constexpr double kEdges = 0.17;  // vectors whose time the ends of a row take
   const StripCost strip(*this, true);
   const double plane = (vectors(columns.outputs) + kEdges) * strip.outputs * strip.cycles +
                        gradient * double(taps() * in_channels) * kStore;
@@ -73,13 +73,16 @@ Choice Planner::depthwise_planar() const {
 
 void Planner::cut_depthwise(Plan& plan) const {
   if (plan.method == Method::kDepthwise) {
-    // A copy of a few channels pays if the rows of a window would not stay in the first-level cache.
+    // Taking a few channels at a time pays if the rows of a window would not stay in the first-level cache.
+    // Memory is too slow at such short runs, so for the sets' sake it is done only to cached arrays.
+    const Index pixel_bytes = groups * in_channels * machine.element_bytes;
+    const bool cached = images * rows.inputs * columns.inputs * pixel_bytes <= 8 * l2_cache_bytes();
     const bool crowded =
-        taps() > 64 * cells_an_output() || (crowds_cache(groups * in_channels * machine.element_bytes) &&
-                                            rows.taps > 1 && taps() > 2 * cells_an_output());
-    const bool by_planes = layouts.planar_x || layouts.planar_y || crowded;
-    plan.staged = by_planes || unit > 1;
-    cut_channelwise(plan, *this, by_planes, 2, block_multiple(plan), machine);
+        cached && crowds_cache(pixel_bytes) && rows.taps > 1 && taps() > 2 * cells_an_output();
+    const Index plane_vectors =
+        layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output() ? 1 : 4 * crowded;
+    plan.staged = plane_vectors || unit > 1;
+    cut_channelwise(plan, *this, plane_vectors, 2, block_multiple(plan), machine);
   } else {
     cut_planewise(plan, *this, kStrip * Sliding(*this, true).spacing);
   }

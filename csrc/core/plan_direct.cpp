@@ -45,26 +45,43 @@ Index direct_pixels(const Planner& p) {
       p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel()), 96, 2048);
 }
 
-// The outputs of an axis whose windows hold padding.
-double edges(const Axis& axis) {
-  const Index starts = std::max<Index>(axis.inputs - axis.reach({0, 1}).count + 1, 0);
-  return double(axis.outputs - inside(axis.source(0), axis.stride, axis.outputs, starts).count);
+// Whether packing is so much of the direct method's work that threads had better share out a single panel.
+bool splits_panel(const Planner& p) {
+  return !p.gradient && p.packing == Packing::kEachCall && p.groups == 1 && p.pixels() <= 400 &&
+         p.taps() * p.out_channels > 4 * p.pixels() * p.cells_an_output() &&
+         p.out_channels >= 2 * p.machine.lanes && p.out_channels < 2 * p.machine.panel;
 }
 
-// What the direct method pays for leaving out columns of padding. In each band of rows, a column of outputs
+// The rows of a block at least. A few may be those of a narrow image on its side, which share cache lines.
+Index direct_rows(const Planner& p) { return p.rows.outputs <= kNarrow ? p.rows.outputs : 1; }
+
+// The outputs of an axis whose windows hold padding, and the bands of them that have the same live taps.
+struct Edges {
+  double outputs, bands;
+
+  explicit Edges(const Axis& axis) {
+    const Index starts = std::max<Index>(axis.inputs - axis.reach({0, 1}).count + 1, 0);
+    outputs = double(axis.outputs - inside(axis.source(0), axis.stride, axis.outputs, starts).count);
+    bands = std::ceil(outputs * std::min(double(axis.stride) / double(axis.dilation), 1.0));
+  }
+};
+
+// What the direct method pays for leaving out columns of padding. In each band of rows, a band of columns
 // near a side makes a product for each row of taps, whose tile may be far from full.
 double trimming(const Planner& p, double pixel_cycles) {
-  constexpr double kProduct = 150;  // starting one
-  constexpr double kFullTile = 6;   // pixels
-  constexpr double kCheck = 4;      // seeing that a vector of weights is finite
-  const double rows = double(p.images * p.rows.outputs);
+  constexpr double kProduct = 130;   // starting one
+  constexpr double kFullTile = 6.7;  // pixels
+  constexpr double kEdgeStore = 3;   // adding a vector of its sums to the others
+  const Edges down(p.rows), across(p.columns);
+  const double rows = double(p.images * p.rows.outputs), pixels = rows * across.outputs;
   const double blocks = std::ceil(rows / double(std::max<Index>(direct_pixels(p) / p.columns.outputs, 1)));
-  const double bands = std::min(blocks + edges(p.rows) * std::min(blocks, double(p.images)), rows);
+  const double patches =
+      across.bands * std::min(blocks + down.bands * std::min(blocks, double(p.images)), rows);
   const double runs = double(p.rows.taps * ceil_div(p.in_channels, direct_chunk(p, p.machine)));
-  const double run = bands * kProduct * double(ceil_div(p.out_channels, p.machine.panel)) +
-                     rows * p.vectors(p.out_channels) * kStore;
-  const double idle = std::max(bands * kFullTile - rows, 0.0) * pixel_cycles;
-  return edges(p.columns) * (runs * run + idle) + p.vectors(p.weights() / p.groups) * kCheck;
+  const double run = patches * kProduct * double(ceil_div(p.out_channels, p.machine.panel)) +
+                     pixels * p.vectors(p.out_channels) * kEdgeStore;
+  const double idle = std::max(patches * kFullTile - pixels, 0.0) * pixel_cycles;
+  return runs * run + idle + p.vectors(p.weights() / p.groups) * kCheck;
 }
 
 }  // namespace
@@ -85,23 +102,25 @@ bool Planner::can_trim() const {
 }
 
 Choice Planner::direct(bool trims) const {
-  constexpr double kPixel = 4.7;  // its offsets
-  constexpr double kTap = 2.4;    // the same for each tap of a channel
+  constexpr double kPixel = 6.1;  // its offsets
+  constexpr double kTap = 2.6;    // the same for each tap of a channel
   const double depth = double(taps() * in_channels), width = vectors(out_channels);
   const double live =
       (trims || (skips_padding && !gradient) ? rows.live_share() : 1) * (trims ? columns.live_share() : 1);
   const double stores = width * (gradient ? 2 : std::ceil(depth / kDepthRun)) * kStore;
   const bool crowded = crowds_cache(groups * in_channels * columns.stride * machine.element_bytes);
   const bool in_place = (!layouts.planar_x || in_channels <= 4) && ((trims && !crowded) || !pads(outputs()));
-  const double moves =
-      (in_place ? 0
-                : double(cells_an_output()) * staging(in_channels, layouts.planar_x,
-                                                      layouts.planar_x && in_channels <= machine.lanes / 2)) +
-      (layouts.planar_y ? staging(out_channels, true, false) : 0);
+  // A few channels are copied as they lie, in whole rows.
+  const bool by_rows =
+      layouts.planar_x ? in_channels <= machine.lanes / 2 : groups == 1 && in_channels < machine.lanes;
+  const double cell = staging(in_channels, layouts.planar_x || by_rows, by_rows);
+  const double moves = (in_place ? 0 : double(cells_an_output()) * cell) +
+                       (layouts.planar_y ? staging(out_channels, true, false) : 0);
   const double pixel = depth * live * multiply() + stores + moves + kPixel;
   const double filters =
       depth * (width * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
-  const double group = double(pixels()) * pixel + double(fewest_blocks()) * filters + kTask;
+  const double group =
+      double(pixels()) * pixel + double(splits_panel(*this) ? 1 : fewest_blocks()) * filters + kTask;
   return {.method = Method::kDirect,
           .cycles = double(groups) * (group + (trims ? trimming(*this, depth * live * multiply()) : 0)),
           .chunk = direct_chunk(*this, machine),
@@ -119,8 +138,11 @@ Index Planner::direct_bytes(const Blocks& blocks, Index channels) const {
 void Planner::cut_direct(Plan& plan) const {
   const Index most = direct_pixels(*this);
   // Few pixels make one block, whose tasks each pack their own filters.
-  const bool few = pixels() <= std::min<Index>(4 * most, 400) && out_channels >= 2 * machine.panel;
-  cut_pixels(*this, plan, few ? pixels() : most, in_channels, 0, 1, few || groups > 1 ? 1 : plan.threads);
+  const bool few = (pixels() <= std::min<Index>(4 * most, 400) && out_channels >= 2 * machine.panel) ||
+                   splits_panel(*this);
+  cut_pixels(*this, plan, few ? pixels() : most, in_channels, 0, direct_rows(*this),
+             few || groups > 1 ? 1 : plan.threads);
+  if (splits_panel(*this) && plan.blocks.count() == 1) plan.out.unit = machine.lanes;
   spread(plan, plan.out, plan.blocks.count());
   const Index packed = groups * padded_outputs() * in_channels * taps() * machine.element_bytes;
   const bool affordable = packed <= kSharedBytes / 2 + 4 * weights() * machine.element_bytes;
@@ -140,7 +162,7 @@ void Planner::cut_direct_grad(Plan& plan) const {
   if (sums < out * machine.lanes) plan.in.unit = 1;
   plan.in.parts = ceil_div(plan.in.units(), std::max<Index>(sums / out / plan.in.unit, 1));
   const Index in = std::min(plan.in.largest(), in_channels);
-  cut_pixels(*this, plan, taps() * in * out < 4096 ? 4 * kDepthRun : kDepthRun, in, 0, 1,
+  cut_pixels(*this, plan, taps() * in * out < 4096 ? 4 * kDepthRun : kDepthRun, in, 0, direct_rows(*this),
              block_multiple(plan));
   choose_parts(plan, kPart + double(weights()) / double(machine.lanes) * 200);
   spread(plan, plan.out, plan.parts);
@@ -156,28 +178,30 @@ bool Planner::streams_filters() const {
 }
 
 Choice Planner::planar(bool unfolded) const {
-  constexpr double kLoad = 1.2;        // a vector of inputs, mostly from two cache lines
-  constexpr double kBroadcast = 0.13;  // a weight
-  constexpr double kLatency = 2.2;     // the least time of a step, however small the tile
+  constexpr double kLoad = 1.3;        // a vector of inputs, mostly from two cache lines
+  constexpr double kBroadcast = 0.17;  // a weight
+  constexpr double kLatency = 2.9;     // the least time of a step, however small the tile
   constexpr double kReduce = 1.3;      // vectors whose time it takes to add up the lanes of a sum
-  constexpr double kImage = 200;       // starting its product
-  constexpr double kPlane = 30;        // setting up a plane of the slab
-  constexpr double kBias = 31;         // adding up a plane of the gradient
-  constexpr double kWeight = 3.6;      // bringing it into C order; a gradient's takes twice that
-  constexpr double kWaste = 1.1;       // for tiles at the ends, and loads that miss
+  constexpr double kOddSum = 8;        // steps whose time it takes to finish the sum of an odd pixel
+  constexpr double kSpaced = 0.39;     // more for a copy, with each cell that it skips
+  constexpr double kFetched = 0.5;     // the share of a copy that is left if its source is fetched ahead
+  constexpr double kImage = 260;       // starting its product
+  constexpr double kPlane = 33;        // setting up a plane of the slab
+  constexpr double kBias = 48;         // adding up a plane of the gradient
+  constexpr double kWeight = 4.5;      // bringing it into C order; a gradient's takes twice that
+  constexpr double kWaste = 1.2;       // for tiles at the ends, and loads that miss
+  constexpr double kWide = 1.5;        // more for the gradient of many filters
   const Runs across(columns, columns.outputs, unfolded), down(rows, rows.outputs);
   const Index together = groups_together(*this), cells = (rows.outputs - 1) * across.length + columns.outputs,
-              odd = cells % machine.lanes;
+              odd = streams_filters() ? odd_pixels(cells, taps() * in_channels, machine) : 0;
   const double depth = double(taps() * in_channels), filters = double(out_channels);
-  const double run = streams_filters() && 4 * odd <= machine.lanes
-                         ? double(cells + odd) / double(machine.lanes)
-                         : vectors(cells);
+  const double run = vectors(cells - odd) + double(odd) * (2 / double(machine.lanes) + kOddSum / depth);
   // A tile of up to six filters loads each vector of inputs once. Each image reads all the filters.
   const double step = std::max(filters * kMultiply, std::ceil(filters / 6) * kLoad + filters * kBroadcast);
   const double fetch = many_weights() && images > 1
-                           ? filters * (streams_filters() ? kMove : kFromMemory) / double(machine.lanes)
+                           ? filters * (streams_filters() ? kFromShared : kFromMemory) / double(machine.lanes)
                            : 0;
-  const double products = depth * (gradient ? (run + kReduce) * step * (out_channels > 16 ? 1.25 : 1)
+  const double products = depth * (gradient ? (run + kReduce) * step * (out_channels > 16 ? kWide : 1)
                                             : std::max(run * step, kLatency) + fetch);
 
   const auto moved = [&](Index height, Index width, Index channels, bool planar_array) {
@@ -193,10 +217,13 @@ Choice Planner::planar(bool unfolded) const {
   const bool fetched = layouts.planar_x && layouts.contiguous_rows &&
                        (gradient ? is_one_run() && out_channels < kManyFilters
                                  : taps() == 1 && rows.stride * columns.stride <= 4);
-  const double moves = (fetched ? kFromShared / 2 / kStage : copies) *
+  const double spaced = layouts.planar_x && columns.stride > 1
+                            ? 1 + kSpaced * double(std::min<Index>(columns.stride, 8) - 1)
+                            : 1;
+  const double moves = (fetched ? kFetched : copies) * spaced *
                            moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
                        (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
-  const double image = products * (fetched && !gradient ? 1.03 : kWaste) + moves +
+  const double image = products * (fetched && !gradient ? 1 : kWaste) + moves +
                        filters * run * kStore * (1 + gradient) + (gradient ? filters * kBias : kImage);
   const double reordering =
       double(weights()) * kWeight * (gradient ? 2 : packing == Packing::kEachCall && !layouts.planar_filters);
@@ -224,8 +251,7 @@ void Planner::cut_planar(Plan& plan) const {
   cut_pixels(*this, plan, by_filters ? kStreamedPanels * machine.panel : most / more, held * in_channels,
              held * plan.out.largest(), min_rows,
              plan.groups.parts > 1 || by_filters ? 1 : block_multiple(plan));
-  plan.streams_filters =
-      by_filters && taps() * in_channels >= 4 * machine.lanes && plan.blocks.count() <= images;
+  plan.streams_filters = by_filters && taps() * in_channels >= machine.lanes && plan.blocks.count() <= images;
   plan.shared_bytes = weights() * machine.element_bytes;
   if (gradient) choose_parts(plan, kPart + 10 * double(weights()));
   if (plan.groups.largest() == 1 && out_channels >= 32)

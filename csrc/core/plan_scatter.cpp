@@ -28,22 +28,25 @@ bool Planner::scatters(bool dots) const {
 }
 
 Choice Planner::scatter(bool dots) const {
-  constexpr double kDot = 0.59;       // a multiply-add whose two factors are vectors
-  constexpr double kShift = 3.2;      // adding a vector of products to the sums
-  constexpr double kRow = 10;         // starting a row of that
-  constexpr double kShiftedTap = 15;  // starting a tap of that
-  constexpr double kFar = 8.1;        // a vector's worth of many weights that are not read in order
+  constexpr double kDot = 0.71;       // a multiply-add whose two factors are vectors
+  constexpr double kShift = 3.8;      // adding a vector of products to the sums
+  constexpr double kRow = 12;         // starting a row of that
+  constexpr double kShiftedTap = 19;  // starting a tap of that
+  constexpr double kFar = 9.7;        // a vector's worth of many weights that are not read in order
+  constexpr double kWaste = 1.2;      // for tiles at the ends, and loads that miss
   const Block reach = inputs_of(outputs());
   const double all_taps = double(out_channels * taps()), inputs = double(reach.pixels()),
                depth = double(in_channels);
   const double pieces = std::ceil(inputs / double(scattered_pixels(*this))),
                run = vectors(reach.pixels()) + pieces / 2 - 0.25;
   const double fetch = many_weights() && !layouts.planar_filters ? pieces * kFar / double(machine.lanes) : 0;
+  const double moved =
+      layouts.planar_x ? double(images * round_up(reach.pixels() / images, machine.lanes)) : inputs;
   const double products = dots ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) +
                                            all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun)) +
                                      all_taps * vectors(in_channels) * kMove / 2
-                               : all_taps * (depth + 1) * (run * kMultiply + fetch) +
-                                     inputs * staging(in_channels, layouts.planar_x, true) +
+                               : all_taps * (depth + 1) * (run * kMultiply * kWaste + fetch) +
+                                     moved * staging(in_channels, layouts.planar_x, true) +
                                      pieces * depth * kMove;
   const double shifts =
       all_taps * (double(images * reach.rows.count) * (vectors(reach.columns.count) * kShift + kRow) +
@@ -51,7 +54,8 @@ Choice Planner::scatter(bool dots) const {
   const double moves = double(pixels()) * (staging(out_channels, layouts.planar_y, true) +
                                            1.5 * staging(out_channels, true, true));
   return {.method = Method::kScatter,
-          .cycles = double(groups) * (products + shifts + moves + kTask),
+          .cycles = double(groups) * (products + shifts + moves + kTask) +
+                    (pads(outputs()) ? vectors(weights()) * kCheck : 0),
           .dots = dots};
 }
 

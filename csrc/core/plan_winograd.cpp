@@ -24,16 +24,16 @@ constexpr Index kSharedTiles = 44, kOwnTiles = 100;
 constexpr Index kMostTerms = 4096;
 
 // For each vector of a term or a plane:
-constexpr double kExpand = 4.9;        // transforming filters
-constexpr double kTransformIn = 9.8;   // transforming inputs, and fetching them again
-constexpr double kSpill = 8;           // fetching them from the last-level cache
-constexpr double kShare = 38;          // writing filters that another core reads, and has read before
-constexpr double kTransformOut = 3.1;  // transforming sums
+constexpr double kExpand = 5.3;       // transforming filters
+constexpr double kTransformIn = 9.1;  // transforming inputs, and fetching them again
+constexpr double kSpill = 10;         // fetching them from the last-level cache
+constexpr double kShare = 35;         // writing filters that another core reads, and has read before
+constexpr double kTransformOut = 4;   // transforming sums
 
-constexpr double kCall = 140;         // starting one product, whose first loads miss
-constexpr double kTile = 52;          // starting one transform
+constexpr double kCall = 160;         // starting one product, whose first loads miss
+constexpr double kTile = 56;          // starting one transform
 constexpr double kGroup = 4000;       // setting up a task for one group
-constexpr double kPlanning = 20'000;  // choosing the schemes, while the other threads wait
+constexpr double kPlanning = 22'000;  // choosing the schemes, while the other threads wait
 
 // Calls `body(tiling)` for the schemes that cover a phase's taps in the fewest pieces, or in one more.
 template <class Body>

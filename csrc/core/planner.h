@@ -12,21 +12,23 @@ namespace convolt {
 
 constexpr double kMultiply = 0.5;  // a vector multiply-add
 // For each vector:
-constexpr double kStage = 5.9;      // a copy between an array and a slab
-constexpr double kTranspose = 7.6;  // the same with a change of layout
-constexpr double kPick = 1.45;  // the same for each of a few channels, which are picked out of their pixels
-constexpr double kPack = 10;    // packing filters, which are seldom in cache
-constexpr double kStore = 4.5;  // storing a sum
-constexpr double kMove = 2;     // from one cache level to another
-constexpr double kFromShared = 4;  // from the last-level cache
-constexpr double kFromMemory = 14;
+constexpr double kStage = 6.4;      // a copy between an array and a slab
+constexpr double kTranspose = 9.1;  // the same with a change of layout
+constexpr double kPick = 1.3;   // the same for each of a few channels, which are picked out of their pixels
+constexpr double kPack = 8.6;   // packing filters, which are seldom in cache
+constexpr double kStore = 4.9;  // storing a sum
+constexpr double kMove = 2.2;   // from one cache level to another
+constexpr double kFromShared = 4.7;  // from the last-level cache
+constexpr double kCheck = 2.4;       // seeing that weights are finite
+constexpr double kFromMemory = 13;
 
-constexpr double kTask = 1200;    // setting up a task for one group
+constexpr double kTask = 1400;    // setting up a task for one group
 constexpr double kPart = 40'000;  // the least work worth a partial sum of a weight gradient
 
 constexpr Index kTaskBytes = 16 << 20;    // the promised bound on a thread's scratch
 constexpr Index kSpareBytes = 2 << 20;    // the part of that which is left for what the tasks share
 constexpr Index kSharedBytes = 12 << 20;  // packed filters that the last-level cache will still hold
+constexpr Index kNarrow = 6;              // the width up to which a channels-last image is turned on its side
 constexpr Index kRound = 32;              // blocks whose gradients add up one after another
 
 struct Planner : ConvShape {
@@ -80,8 +82,9 @@ struct Planner : ConvShape {
 
   // A multiply-add for each vector of output channels. A tile of one vector loads as often as it multiplies.
   double multiply() const {
+    constexpr double kLone = 0.51;
     const bool lone = ceil_div(out_channels, machine.lanes) % (machine.panel / machine.lanes) == 1;
-    return (vectors(out_channels) + lone / 3.) * kMultiply;
+    return (vectors(out_channels) + lone * kLone) * kMultiply;
   }
 
   // Moving one pixel's channels between an array and a slab.
@@ -97,8 +100,8 @@ struct Planner : ConvShape {
 
   // Packing a vector of filters, or writing one of their gradient.
   double pack() const {
-    constexpr double kFar = 1.3;     // the factor for many weights
-    constexpr double kSquare = 130;  // a transposition, however few taps it holds
+    constexpr double kFar = 2;      // the factor for many weights
+    constexpr double kSquare = 86;  // a transposition, however few taps it holds
     if (gradient && layouts.adjacent_outputs) return kMove;
     const double sparse = layouts.filter_run ? kSquare / double(std::max<Index>(layouts.filter_run, 2)) : 0;
     return std::max(kPack, sparse) * (many_weights() ? kFar : 1);

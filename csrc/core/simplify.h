@@ -78,7 +78,9 @@ void lengthen_rows(ConvShape& shape, View<X>& x, View<Y>& y, View<W>& filters) {
   }
   // Rows of planes stay as they are if they are more than a point: turned, they would not be contiguous.
   const bool depthwise = shape.groups > 1 && shape.in_channels * shape.out_channels <= 4;
-  const Index narrow = !planar(x) && !planar(y) ? 6 : depthwise ? 2 : 1;
+  // Nor are pixels of a few channels worth picking out of their rows for many filters.
+  const bool first_layer = shape.in_channels <= 4 && shape.out_channels >= 16;
+  const Index narrow = !planar(x) && !planar(y) && !first_layer ? kNarrow : depthwise ? 2 : 1;
   if (shape.columns.outputs > narrow) return;
   if (shape.rows.outputs > shape.columns.outputs * (shape.columns.outputs > 2 ? 2 : 1)) {
     swap_with_width(kH);

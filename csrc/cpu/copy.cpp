@@ -118,7 +118,7 @@ Loops facing(Loops loops, bool swap, T*& run, T*& across) {
 
 // Transposes in the direction that fills the vectors better, if either
 // fills them enough to beat a plain loop.
-bool try_transpose(const Loops& loops, T* from, T* to, bool past_caches) {
+[[gnu::noinline]] bool try_transpose(const Loops& loops, T* from, T* to, bool past_caches) {
   struct Way {
     T *run, *across;
     Loops loops{};
@@ -148,6 +148,28 @@ bool try_transpose(const Loops& loops, T* from, T* to, bool past_caches) {
   return true;
 }
 
+// Writes the pixels of a few planes, such as red, green and blue, which would leave a square mostly empty.
+template <int Planes>
+void interleave(const T* from, T* to, Loops loops) {
+  const Index plane = loops[0].from, pixels = loops[1].count;
+  loops[1] = kNoLoop;
+  for_each_run(loops, [&](Index i, Index j) {
+    for_each_vector(pixels, [&](Index k, Index n) CONVOLT_INLINE {
+      Vec planes[4] = {};
+      CONVOLT_UNROLL
+      for (int c = 0; c < Planes; c++) planes[c] = load(from + i + c * plane + k, n);
+      CONVOLT_UNROLL
+      for (int part = 0; part < Planes; part++) {
+        const IntVec places = lane_numbers() + Int(part * kLanes), channels = places % Planes;
+        const IntVec lanes = places / Planes + channels % 2 * Int(kLanes);
+        store(to + j + k * Planes + part * kLanes,
+              channels < 2 ? pick(planes[0], planes[1], lanes) : pick(planes[2], planes[3], lanes),
+              std::clamp<Index>(n * Planes - part * kLanes, 0, kLanes));
+      }
+    });
+  });
+}
+
 }  // namespace
 
 Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
@@ -171,15 +193,18 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
   return loops;
 }
 
-void copy(const View<const T>& source, const View<T>& target, bool past_caches) {
+[[gnu::flatten]] void copy(const View<const T>& source, const View<T>& target, bool past_caches) {
   if (!target.count()) return;
   Loops loops = merged_loops(target.size, source.stride, target.stride);
   const T* const from = source.data;
   T* const to = target.data;
   const Loop inner = loops[0];
   const auto by_vectors = [&](auto move) {
-    for_each_run(loops, [&](Index i, Index j) {
-      for_each_vector(inner.count, [&](Index k, Index n) { move(from + i, to + j, k, n); });
+    const Index count = inner.count;
+    if (count < kLanes)  // then one mask serves all runs
+      return for_each_run(loops, [=](Index i, Index j) CONVOLT_INLINE { move(from + i, to + j, 0, count); });
+    for_each_run(loops, [=](Index i, Index j) CONVOLT_INLINE {
+      for_each_vector(count, [=](Index k, Index n) CONVOLT_INLINE { move(from + i, to + j, k, n); });
     });
   };
   const bool long_run = inner.count > 3;
@@ -203,6 +228,9 @@ void copy(const View<const T>& source, const View<T>& target, bool past_caches) 
     });
   } else if (long_run && inner.from == 1 && inner.to == 2) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store_alternate(b + 2 * k, load(a + k, n), n); });
+  } else if (inner.to == 1 && inner.count > 1 && inner.count <= std::min<Index>(kLanes / 2, 4) &&
+             loops[1].from == 1 && loops[1].to == inner.count && loops[1].count >= kLanes / 2) {
+    std::array{interleave<2>, interleave<3>, interleave<4>}[inner.count - 2](from, to, loops);
   } else if (target.count() < 4 * kLanes || !try_transpose(loops, const_cast<T*>(from), to, past_caches)) {
     if (!long_run && loops[1].count > inner.count) std::swap(loops[0], loops[1]);
     const Loop loop = loops[0];

@@ -49,6 +49,11 @@ inline Upcoming next_filters(const Conv<T>& conv, const FilterChunk& chunk) {
   return {all.at(chunk.out.end(), 0) + chunk.in.first * count, chunk.in.count * count};
 }
 
+// Short sums leave the micro-kernel waiting for the memory of large results, unless it fetches that ahead.
+inline bool waits_for_stores(const Conv<T>& conv) {
+  return conv.taps() * conv.in_channels <= 64 && outgrows_caches(2 * conv.y.count() * sizeof(T));
+}
+
 // Writes a chunk tap-major, with zeros in the spare lanes.
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to);
 

@@ -45,9 +45,10 @@ template <int Rows, int Vectors, Table Steps>
       for_tile<Rows, 1>([&](int i, int) { a[i] = p.a.data + p.a.rows[row + i]; });
       const T* b = p.b.data + column / kPanel * p.b.panel + column % kPanel;
       const char *first = prefetchers[0].next, *second = prefetchers[1].next;
-      if (p.beta != 0 && p.depth >= kLongSum)
-        for_tile<Rows, Vectors>(
-            [&](int i, int j) { prefetch(p.c.data + p.c.rows[row + i] + column + j * kLanes); });
+      if (p.c.ahead || (p.beta != 0 && p.depth >= kLongSum)) {
+        const T* c = p.c.data + column + p.c.ahead;
+        for_tile<Rows, Vectors>([&](int i, int j) { prefetch<1>(c + p.c.rows[row + i] + j * kLanes); });
+      }
       Vec sums[Rows][Vectors] = {};
       Index k = 0, a_offset = 0;
       do {

@@ -44,6 +44,7 @@ struct Product {
   struct Result {
     T* data;
     Offsets rows;
+    Index ahead = 0;  // unless 0, each tile fetches the results that lie this much further
   };
 
   Index rows, columns, depth;

@@ -80,9 +80,9 @@ Upcoming next_inputs(const ConvTask& task, Index image, Index channel) {
 }
 
 // The product for few pixels and many filters, which may come from memory. It takes some filters at a time
-// and fetches the next. A last vector that would be mostly empty is done with vectors along the sums.
+// and fetches the next.
 void multiply_by_filters(const Product& whole) {
-  const Index depth = whole.depth, rest = whole.columns % kLanes, odd = rest <= kLanes / 4 ? rest : 0,
+  const Index depth = whole.depth, odd = odd_pixels(whole.columns, depth, kMachine),
               columns = whole.columns - odd;
   const Scratch<T> inputs(odd * depth);
   for (Index i = 0; i < odd; i++) {
@@ -140,7 +140,8 @@ void planar_task(const ConvTask& task) {
       const Product::Left filters{packed + (out.first + k) * depth, depth, 1};
       const Product::Right planes{inputs.data + g * conv.in_channels * inputs.plane + slab.cell(image, 0, 0),
                                   conv.taps() == 1 ? Offsets(inputs.plane) : steps.data()};
-      const Product::Result sums{results.at(image, k), results.stride[kC]};
+      const Product::Result sums{results.at(image, k), results.stride[kC],
+                                 in_place && waits_for_stores(conv) ? 2 * kPanel : 0};
       Product product{channels.out.count, cells_spanned(slab, images), depth, filters, planes, sums};
       product.row_bias = conv.bias ? conv.bias + out.first + k : nullptr;
       product.relu = early_relu(conv);

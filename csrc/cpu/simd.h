@@ -195,7 +195,10 @@ inline void finish_streaming() {
 #endif
 }
 
-CONVOLT_INLINE inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+template <int CacheLevel = 2>
+CONVOLT_INLINE inline void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 4 - CacheLevel);
+}
 
 // The same for 1 <= n <= kLanes elements that lie two apart.
 inline Vec load_alternate(const T* p, Index n) {

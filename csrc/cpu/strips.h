@@ -138,10 +138,7 @@ struct Visit {
   CONVOLT_INLINE void for_each_line(Body body) const {
     const T* const corner = x + strips.input;
     for (const Line *line = strips.lines, *end = strips.end; line < end; line++) {
-      if (const Index number = line - strips.lines; x_ahead.data && number < Ahead::kShares) {
-        x_ahead.fetch<Stride>(number);
-        if (y_ahead.data) y_ahead.fetch<1>(number);
-      }
+      if (const Index number = line - strips.lines; number < Ahead::kShares) fetch(number);
       const auto run = [&]<int Taps>() CONVOLT_INLINE {
         body.template operator()<Taps>(line->weight, [&](auto use) CONVOLT_INLINE {
           CONVOLT_UNROLL
@@ -161,9 +158,15 @@ struct Visit {
         run.template operator()<7>();
       }
     }
+    for (Index number = strips.end - strips.lines; number < Ahead::kShares; number++) fetch(number);
   }
 
  private:
+  CONVOLT_INLINE void fetch(Index share) const {
+    if (x_ahead.data) x_ahead.fetch<Stride>(share);
+    if (y_ahead.data) y_ahead.fetch<1>(share);
+  }
+
   template <int Taps, class Use>
   CONVOLT_INLINE void slide(const Line& line, int strip, const T* cell, Index step, Use use) const {
     constexpr int kCells = (kStrip - 1) * Stride + Taps;

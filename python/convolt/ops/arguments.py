@@ -33,6 +33,18 @@ def integer(name: str, value: Any, minimum: int, maximum: int = MAX_INTEGER) -> 
     return number
 
 
+def plain(*values: Any) -> bool:
+    """Whether all are Python integers or tuples of those, and so are equal only where they mean the same."""
+    for value in values:
+        if type(value) is tuple:
+            for item in value:
+                if type(item) is not int:
+                    return False
+        elif type(value) is not int:
+            return False
+    return True
+
+
 def both(name: str, value: Any) -> Sequence[Any]:
     """Two items, from a pair or from one value that serves twice."""
     if type(value) is tuple and len(value) == 2:

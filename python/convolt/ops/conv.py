@@ -34,10 +34,12 @@ def conv2d(
     x, weight, bias = inputs
     window, shape = conv_geometry(x.shape, weight.shape, stride, padding, dilation, groups)
     choice("algorithm", algorithm, ALGORITHMS)
+    choice("padding_mode", padding_mode, PADDING_MODES)
     bias = checked_bias(bias, shape)
-    x, weight = as_4d(x), as_4d(weight)
+    if len(shape) < 4:
+        x, weight = as_4d(x), as_4d(weight)
     y = result(backend, out, shape, is_channels_last(x, weight), inputs)
-    if choice("padding_mode", padding_mode, PADDING_MODES) != "zeros":
+    if padding_mode != "zeros":
         border = Border(x.shape, window, padding, padding_mode)
         x, window = border.pad(backend, x), border.window
     backend.conv(x, weight, bias, as_4d(y), window, int(groups), algorithm)
@@ -115,8 +117,8 @@ def _bias_shape(out_shape: Shape) -> Shape:
 
 
 def checked_bias(bias: Array | None, out_shape: Shape) -> Array | None:
-    if bias is None:
-        return None
+    if bias is None or (bias.ndim == 1 and bias.shape == out_shape[-3:-2]):
+        return bias
     if len(out_shape) == 2 and bias.ndim == 0:
         return bias[None]
     check_shape("bias", bias, _bias_shape(out_shape))

@@ -1,7 +1,7 @@
 """The shape rules of convolution and pooling.
 
-Each `*_geometry` function takes a user's raw arguments and checks them. Only the checked values
-reach a cache, so `1.0` or `True` never finds the entry of `1`. An image's shape has 2, 3 or 4 axes,
+Each `*_geometry` function takes a user's raw arguments and checks them. Only checked or plain
+values reach a cache, so `1.0` or `True` never finds the entry of `1`. An image's shape has 2, 3 or 4 axes,
 and the result's shape has as many.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from convolt.backends.protocol import Array, Window
-from convolt.ops.arguments import MAX_INTEGER, Pair, Sides, both, flag, integer, pair, sides
+from convolt.ops.arguments import MAX_INTEGER, Pair, Sides, both, flag, integer, pair, plain, sides
 
 Shape = tuple[int, ...]
 
@@ -147,17 +147,20 @@ def _filters(x_shape: Shape, weight_shape: Shape, groups: int, transposed: bool)
 def conv_geometry(
     x_shape: Shape, weight_shape: Shape, stride: Any, padding: Any, dilation: Any, groups: Any
 ) -> tuple[Window, Shape]:
-    return _conv_geometry(
-        x_shape, weight_shape, pair("stride", stride), sides(padding), pair("dilation", dilation),
-        integer("groups", groups, 1),
-    )  # fmt: skip
+    if not plain(stride, padding, dilation, groups):
+        stride, padding, dilation, groups = _conv_arguments(stride, padding, dilation, groups)
+    return _conv_geometry(x_shape, weight_shape, stride, padding, dilation, groups)
+
+
+def _conv_arguments(
+    stride: Any, padding: Any, dilation: Any, groups: Any
+) -> tuple[Pair, Sides | Literal["same"], Pair, int]:
+    return pair("stride", stride), sides(padding), pair("dilation", dilation), integer("groups", groups, 1)
 
 
 @lru_cache(_CACHE_ENTRIES)
-def _conv_geometry(
-    x_shape: Shape, weight_shape: Shape, stride: Pair, padding: Sides | Literal["same"], dilation: Pair,
-    groups: int,
-) -> tuple[Window, Shape]:  # fmt: skip
+def _conv_geometry(x_shape: Shape, weight_shape: Shape, *arguments: Any) -> tuple[Window, Shape]:
+    stride, padding, dilation, groups = _conv_arguments(*arguments)
     filters = _filters(x_shape, weight_shape, groups, transposed=False)
     axes = _axes(x_shape, weight_shape[-2:], stride, padding, dilation)
     return _window(*axes), _result_shape(x_shape, filters, *_output_sides(x_shape, *axes))
