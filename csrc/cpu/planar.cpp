@@ -43,14 +43,14 @@ Index cells_spanned(const Slab& slab, Index images) {
   return slab.cell(images - 1, slab.block.rows.count - 1, slab.block.columns.count);
 }
 
-// A slab's planes. Runs of whole vectors are read where they lie, unless many filters would each pay for
-// their being unaligned or in the same cache sets.
+// A slab's planes. Runs of whole vectors, but for `odd` pixels, are read where they lie, unless many filters
+// would each pay for long runs that are unaligned or in the same cache sets.
 class PlanarInputs {
-  static bool suits(const ConvShape& shape, const View<const T>& x) {
+  static bool suits(const ConvShape& shape, const View<const T>& x, Index odd) {
     const Index plane = x.stride[kC];
     const bool orderly = is_aligned(x.data) && plane % kLanes == 0 && plane % (8 * kLine) != 0;
-    return shape.is_one_run() && x.stride[kW] == 1 && x.size[kN] == 1 && x.size[kW] % kLanes == 0 &&
-           (orderly || shape.out_channels < kManyFilters);
+    return shape.is_one_run() && x.stride[kW] == 1 && x.size[kN] == 1 && x.size[kW] % kLanes == odd &&
+           (orderly || shape.out_channels < kManyFilters || (odd && plane < kPanel));
   }
 
   std::optional<Scratch<T>> copy_;
@@ -59,10 +59,10 @@ class PlanarInputs {
   const T* data;
   Index plane;
 
-  PlanarInputs(const ConvShape& shape, const View<const T>& x, const Slab& slab) {
+  PlanarInputs(const ConvShape& shape, const View<const T>& x, const Slab& slab, Index odd = 0) {
     const View<const T> run = x.slice(kN, slab.block.images).slice(kW, slab.block.columns);
     data = run.data, plane = run.stride[kC];
-    if (suits(shape, run)) return;
+    if (suits(shape, run, odd)) return;
     plane = kMachine.odd_lines(slab.cells() + kLanes);
     data = copy_.emplace(x.size[kC] * plane);
     load_planes(x, slab, plane, *copy_);
@@ -101,7 +101,7 @@ void multiply_by_filters(const Product& whole) {
     const auto [next, count, stride] = whole.upcoming[0];
     part.upcoming[1] = {next + count * filters.first / whole.rows,
                         ceil_div(count * filters.count, whole.rows), stride};
-    if (columns) multiply_in_runs(part, kDepthRun);
+    if (columns) multiply_in_runs(part, 2 * kDepthRun);
     if (!odd) return;
     const auto each = [&](auto body) {
       for (Index k = 0; k < part.rows; k++) {
@@ -123,7 +123,8 @@ void planar_task(const ConvTask& task) {
   const Slab slab(conv.rows, conv.columns, block, plan.unfolded);
   const Index depth = conv.taps() * conv.in_channels;
   const Range in = channels.groups.times(conv.in_channels);
-  const PlanarInputs inputs(conv, conv.x.slice(kC, in), slab);
+  const PlanarInputs inputs(conv, conv.x.slice(kC, in), slab,
+                            plan.streams_filters ? odd_pixels(block.pixels(), depth, kMachine) : 0);
   const TapOffsets steps(slab, conv.in_channels, inputs.plane);
 
   const Range out = channels.outputs(conv.out_channels);
