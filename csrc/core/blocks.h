@@ -23,6 +23,21 @@ struct Block {
   }
 };
 
+// Pieces of `length` cells of an axis, which lie `spacing` apart. That many interleaved pieces cover a unit.
+struct Interleaving {
+  Index length, spacing;
+
+  Index unit() const { return length * spacing; }
+  Index count(Index cells) const { return cells / unit() * spacing + std::min(spacing, cells % unit()); }
+
+  // The first cell of a piece, and how many of its cells there are among `cells`.
+  Range piece(Index number, Index cells) const {
+    if (spacing == 1) return {number * length, std::min(length, cells - number * length)};
+    const Index first = number / spacing * unit() + number % spacing;
+    return {first, std::min(length, ceil_div(cells - first, spacing))};
+  }
+};
+
 class Blocks {
  public:
   struct Side {

@@ -113,13 +113,14 @@ struct Plan : Choice {
   Index terms() const { return rows.points * columns.points; }
   Index planes() const { return rows.scheme->points * columns.scheme->points; }
   Index tiles(const Block& block) const {
-    return block.images.count * rows.tiles(block.rows.count) * columns.tiles(block.columns.count);
+    return block.images.count * rows.tiles().count(block.rows.count) *
+           columns.tiles().count(block.columns.count);
   }
 
   // The slab of a block that is rounded up to whole tiles.
   Slab tile_slab(const ConvShape& shape, Block block) const {
-    block.rows.count = round_up(block.rows.count, rows.unit());
-    block.columns.count = round_up(block.columns.count, columns.unit());
+    block.rows.count = round_up(block.rows.count, rows.tiles().unit());
+    block.columns.count = round_up(block.columns.count, columns.tiles().unit());
     return Slab::plain(rows.filled(shape.rows), columns.filled(shape.columns), block, true);
   }
 

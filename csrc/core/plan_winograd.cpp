@@ -133,7 +133,8 @@ struct Tiled : Planner {
   // Cuts blocks of block_tiles(), or smaller ones until `bytes()` of scratch for them are within bounds.
   template <class Bytes>
   void cut_blocks(Index workers, Bytes bytes) const {
-    const Index down = std::lcm(plan.rows.unit(), unit), across = std::lcm(plan.columns.unit(), unit);
+    const Index down = std::lcm(plan.rows.tiles().unit(), unit),
+                across = std::lcm(plan.columns.tiles().unit(), unit);
     const Index tiles_a_unit = down / plan.rows.scheme->outputs * (across / plan.columns.scheme->outputs);
     for (Index units = block_tiles() / tiles_a_unit;; units = units * 3 / 4) {
       plan.blocks = {images, {rows.outputs, down}, {columns.outputs, across}, units, 1, workers};

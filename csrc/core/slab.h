@@ -23,15 +23,16 @@ struct Slab {
         columns(column_axis, block.columns.count, unfolded) {}
 
   // The same inputs as one run an axis, which is quicker to copy. Unless `always`, only where few of its
-  // cells go unread.
+  // cells go unread; along the rows, which come in whole cache lines anyway, up to a third may.
   static Slab plain(Axis rows, Axis columns, Block block, bool always = false) {
-    const auto merge = [&](Axis& axis, Range& range) {
-      const bool dense = axis.stride <= std::max(axis.taps, std::min<Index>(axis.reach({0, 1}).count, 4));
+    const auto merge = [&](Axis& axis, Range& range, Index gap) {
+      const bool dense =
+          axis.stride <= std::max(axis.taps + gap, std::min<Index>(axis.reach({0, 1}).count, 4));
       const Index step = always || dense ? std::exchange(axis.stride, 1) : 1;
       range = {range.first * step, (range.count - 1) * step + 1};
       return step;
     };
-    const Index down = merge(rows, block.rows), across = merge(columns, block.columns);
+    const Index down = merge(rows, block.rows, 0), across = merge(columns, block.columns, columns.taps / 2);
     Slab slab(rows, columns, block);
     slab.row_step = down, slab.column_step = across;
     return slab;

@@ -39,14 +39,7 @@ struct Tiling {
   // The noise variance of the worst output on even data, over a direct sum's.
   double noise() const { return scheme->noise * double(pieces * scheme->taps) / double(taps); }
 
-  // `spacing` interleaved tiles cover `unit()` outputs.
-  Index unit() const { return scheme->outputs * spacing; }
-  Index tiles(Index outputs) const {
-    return outputs / unit() * spacing + std::min(spacing, outputs % unit());
-  }
-  Index origin(Index tile) const {
-    return spacing == 1 ? tile * unit() : tile / spacing * unit() + tile % spacing;
-  }
+  Interleaving tiles() const { return {scheme->outputs, spacing}; }
 
   // The axis with every piece at full length, which says what the input transforms read.
   Axis filled(Axis axis) const {

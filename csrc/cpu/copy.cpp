@@ -46,12 +46,14 @@ template <bool Gather, int Step, bool Stream = false>
   Loop inner[3] = {kNoLoop, kNoLoop, kNoLoop};
   for (int i = 0; i < depth; i++) inner[i] = std::exchange(loops[i + 1], kNoLoop);
   const Index cells = inner[0].count * inner[1].count * inner[2].count;
-  // So many runs side by side are more than the processor fetches ahead by itself.
-  const Index ahead = cells * Step > kLead ? kLead : kLanes * lines.from;
+  // So many runs side by side are more than the processor fetches ahead by itself. Short ones fetch the next.
+  const Loop outer = depth < 3 ? loops[depth + 1] : kNoLoop;
+  const Index ahead = cells * Step > kLead ? kLead : outer.count > 2 ? outer.from : kLanes * lines.from;
   const auto fetch = [&](const T* square, Index height) CONVOLT_INLINE {
     if (Stream) return;
-    _Pragma("GCC unroll 16") for (Index i = 0; i < height; i++, square = in_register(square + lines.from))
-        prefetch(square + ahead);
+    _Pragma("GCC unroll 16") for (Index i = 0; i < height; i++, square = in_register(square + lines.from)) {
+      for (Index k = 0; k < Step * kLanes; k += kLine) prefetch(square + ahead + k);
+    }
   };
   Index offsets[kTableCells];
   for (Index first = 0, i = 0, j = 0, k = 0; first < cells; first += kTableCells) {
@@ -223,9 +225,17 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
   } else if (long_run && inner.from == 2 && inner.to == 1) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, load_alternate(a + 2 * k, n), n); });
   } else if (long_run && inner.from > 2 && inner.from <= kMostSpacing && inner.to == 1) {
-    by_vectors([=](const T* a, T* b, Index k, Index n) {
-      store(b + k, load_spaced(a + inner.from * k, inner.from, n), n);
-    });
+    const auto spaced = [&]<int Step> {
+      if constexpr (Step <= kMostSpacing) {
+        if (inner.from == Step)
+          by_vectors([](const T* a, T* b, Index k, Index n) {
+            store(b + k, load_spaced<Step>(a + Step * k, n), n);
+          });
+      }
+    };
+    [&]<int... Step>(std::integer_sequence<int, Step...>) {
+      (spaced.template operator()<Step>(), ...);
+    }(std::integer_sequence<int, 3, 4, 5, 6, 7, 8>());
   } else if (long_run && inner.from == 1 && inner.to == 2) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store_alternate(b + 2 * k, load(a + k, n), n); });
   } else if (inner.to == 1 && inner.count > 1 && inner.count <= std::min<Index>(kLanes / 2, 4) &&

@@ -206,12 +206,19 @@ inline Vec load_alternate(const T* p, Index n) {
   return shuffle<[](int i) { return 2 * i; }>(load(p, low), load(p + low, cells - low));
 }
 
-// The same for elements that lie `step` apart, which takes as many loads.
-inline Vec load_spaced(const T* p, Index step, Index n) {
-  IntVec places = lane_numbers() * Int(step);
+// The same for elements that lie `Step` apart, which takes as many loads.
+template <int Step>
+CONVOLT_INLINE inline Vec load_spaced(const T* p, Index n) {
+  const auto part = [&](int i) CONVOLT_INLINE {
+    return i < Step ? load(p + i * kLanes, std::clamp<Index>((n - 1) * Step + 1 - i * kLanes, 0, kLanes))
+                    : Vec{};
+  };
   Vec v{};
-  for (Index left = (n - 1) * step + 1; left > 0; left -= kLanes, p += kLanes, places -= Int(kLanes))
-    v = places >= 0 ? pick(load(p, std::min(left, kLanes)), places) : v;
+  CONVOLT_UNROLL
+  for (int i = 0; i < Step; i += 2) {
+    const IntVec places = lane_numbers() * Step - Int(i * kLanes);
+    v = places >= 0 ? pick(part(i), part(i + 1), places) : v;
+  }
   return v;
 }
 

@@ -66,21 +66,18 @@ Line* Patch::list_lines(Index first, Index side, const Strips& strips, Line* nex
 
 // Strips are listed row by row. With a spacing, they interleave.
 Index Patch::list(Index skipped, Strips* strips, Line* lines) const {
-  const Index spacing = sliding.spacing, unit = kStrip * spacing, width = kStrips * (down_ ? kLanes : 1);
-  const Index alongs = along_.outputs / unit * spacing + std::min(spacing, along_.outputs % unit),
-              acrosses = ceil_div(across_.outputs, width);
+  const Interleaving pieces{kStrip, sliding.spacing};
+  const Index unit = pieces.unit(), width = kStrips * (down_ ? kLanes : 1);
+  const Index alongs = pieces.count(along_.outputs), acrosses = ceil_div(across_.outputs, width);
   const Index columns = down_ ? acrosses : alongs, total = std::min(alongs * acrosses - skipped, kMostStrips);
   const Line* const full = lines + most_lines() - lines_of_one();
   Index count = 0;
   for (Index row = skipped / columns, column = skipped % columns; count < total && lines <= full; count++) {
     const Index number = down_ ? row : column, side = (down_ ? column : row) * width;
-    const Index first = spacing == 1 ? number * unit : number / spacing * unit + number % spacing;
-    const Index left = along_.outputs - first;
-    Strips& next =
-        strips[count] = {along_.source(first) * input_along_ + across_.source(side) * input_across_,
-                         first * output_along_ + side * output_across_,
-                         std::min<Index>(kStrip, spacing == 1 ? left : ceil_div(left, spacing)),
-                         std::min(width, across_.outputs - side)};
+    const auto [first, outputs] = pieces.piece(number, along_.outputs);
+    Strips& next = strips[count] = {
+        along_.source(first) * input_along_ + across_.source(side) * input_across_,
+        first * output_along_ + side * output_across_, outputs, std::min(width, across_.outputs - side)};
     // Neighbours that touch no edge of the axis on which they differ read alike.
     const bool like_along = next.count == kStrip && number && !along_.pads({first - unit, 2 * unit});
     const bool like_across = next.width == width && side && !across_.pads({side - width, 2 * width + down_});

@@ -41,16 +41,14 @@ struct Tile {
 // Calls `body(number, tile)` for each tile of a block.
 template <class Body>
 void for_each_tile(const Plan& plan, const Block& block, Body body) {
-  const auto outputs = [](const Tiling& axis, Index left) {
-    return std::min<Index>(axis.scheme->outputs, axis.spacing == 1 ? left : ceil_div(left, axis.spacing));
-  };
-  const Index down = plan.rows.tiles(block.rows.count), across = plan.columns.tiles(block.columns.count);
+  const Interleaving down = plan.rows.tiles(), across = plan.columns.tiles();
+  const Index height = down.count(block.rows.count), width = across.count(block.columns.count);
   for (Index image = 0, number = 0; image < block.images.count; image++) {
-    for (Index i = 0; i < down; i++) {
-      const Index row = plan.rows.origin(i), rows = outputs(plan.rows, block.rows.count - row);
-      for (Index j = 0; j < across; j++) {
-        const Index column = plan.columns.origin(j);
-        body(number++, Tile{image, row, column, rows, outputs(plan.columns, block.columns.count - column)});
+    for (Index i = 0; i < height; i++) {
+      const Range rows = down.piece(i, block.rows.count);
+      for (Index j = 0; j < width; j++) {
+        const Range columns = across.piece(j, block.columns.count);
+        body(number++, Tile{image, rows.first, columns.first, rows.count, columns.count});
       }
     }
   }
