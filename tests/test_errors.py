@@ -112,3 +112,11 @@ def test_integers_of_any_kind_are_accepted():
     expected = cv.conv2d(X, W, None, 2, 1)
     for stride, padding in (np.int8(2), [1, 1]), ([2], np.ones((2, 2), int)), (np.array(2), (1, [1, 1])):
         assert np.array_equal(cv.conv2d(X, W, None, stride, padding, groups=np.int64(1)), expected)
+
+
+@pytest.mark.parametrize("stride", [True, 1.0, (1, True), (1.0, 1)])
+def test_a_remembered_integer_does_not_excuse_what_equals_it(stride):
+    for good in 1, (1, 1):
+        cv.conv2d(X, W, stride=good)
+    with pytest.raises(TypeError, match="stride must be an integer"):
+        cv.conv2d(X, W, stride=stride)

@@ -28,7 +28,7 @@ Conv<T> phase_conv(const Conv<T>& whole, const Phase& row, const Phase& column) 
 template <class T>
 void fill(Conv<T> band) {
   static constexpr T kZero = 0;
-  if (!band.epilogue.add && !band.epilogue.gate)
+  if (band.epilogue == Epilogue<T>{})
     return kernels<T>().copy({band.bias ? band.bias : &kZero, band.y.size, {0, band.bias != nullptr, 0, 0}},
                              band.y, false);
   band.images = band.y.size[kN];

@@ -13,7 +13,7 @@
 
 namespace convolt {
 
-// The depth that the micro-kernel sums from zero at a time.
+// The depth that the micro-kernel sums from zero at a time, as a rule.
 constexpr Index kDepthRun = 256;
 
 // The same for Winograd, whose transforms amplify the rounding errors of a sum. A panel of filters of this

@@ -52,7 +52,7 @@ bool splits_panel(const Planner& p) {
          p.out_channels >= 2 * p.machine.lanes && p.out_channels < 2 * p.machine.panel;
 }
 
-// The rows of a block at least. A few may be those of a narrow image on its side, which share cache lines.
+// The rows that a block should keep together. A few may be a narrow image on its side, and share cache lines.
 Index direct_rows(const Planner& p) { return p.rows.outputs <= kNarrow ? p.rows.outputs : 1; }
 
 // The outputs of an axis whose windows hold padding, and the bands of them that have the same live taps.
@@ -170,7 +170,7 @@ void Planner::cut_direct_grad(Plan& plan) const {
   plan.task_bytes = direct_bytes(plan.blocks, in) + taps() * in * out * machine.element_bytes;
 }
 
-// With so few pixels, the planar method's tasks split the filters.
+// With so few pixels, of each image if the kernel is 1x1, the planar method's tasks split the filters.
 bool Planner::streams_filters() const {
   const Index together = taps() == 1 ? pixels() / images : pixels();
   return !gradient && together <= kStreamedPanels * machine.panel && out_channels >= 96 &&

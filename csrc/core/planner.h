@@ -107,7 +107,7 @@ struct Planner : ConvShape {
     return std::max(kPack, sparse) * (many_weights() ? kFar : 1);
   }
 
-  // Threads cannot share out a single panel of filters, so each takes a block and prepares all of them.
+  // Threads that do not share out a single panel of filters each take a block, and prepare all of them.
   Index fewest_blocks() const {
     return !gradient && groups == 1 && out_channels <= machine.panel && pixels() > 1 ? 2 : 1;
   }

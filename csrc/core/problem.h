@@ -127,6 +127,8 @@ struct Epilogue {
   const T* add = nullptr;  // laid out like the result
   bool relu = false;
   const T* gate = nullptr;  // laid out like the result, which becomes 0 where this is not above 0
+
+  bool operator==(const Epilogue&) const = default;
 };
 
 template <class T>

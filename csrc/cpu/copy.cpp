@@ -150,6 +150,28 @@ Loops facing(Loops loops, bool swap, T*& run, T*& across) {
   return true;
 }
 
+// Calls `move(source, target, place, lanes)` for each vector of each innermost run.
+template <class Move>
+void move_vectors(const T* from, T* to, const Loops& loops, Move move) {
+  const Index count = loops[0].count;
+  if (count < kLanes)  // then one mask serves all runs
+    return for_each_run(loops, [=](Index i, Index j) { move(from + i, to + j, 0, count); });
+  for_each_run(loops, [=](Index i, Index j) {
+    for_each_vector(count, [=](Index k, Index n) { move(from + i, to + j, k, n); });
+  });
+}
+
+// For sources that lie from 3 to `Step` apart.
+template <int Step>
+void copy_spaced(const T* from, T* to, const Loops& loops) {
+  if constexpr (Step > 3) {
+    if (loops[0].from < Step) return copy_spaced<Step - 1>(from, to, loops);
+  }
+  move_vectors(from, to, loops, [](const T* a, T* b, Index k, Index n) {
+    store(b + k, load_spaced<Step>(a + Step * k, n), n);
+  });
+}
+
 // Writes the pixels of a few planes, such as red, green and blue, which would leave a square mostly empty.
 template <int Planes>
 void interleave(const T* from, T* to, Loops loops) {
@@ -201,14 +223,7 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
   const T* const from = source.data;
   T* const to = target.data;
   const Loop inner = loops[0];
-  const auto by_vectors = [&](auto move) {
-    const Index count = inner.count;
-    if (count < kLanes)  // then one mask serves all runs
-      return for_each_run(loops, [=](Index i, Index j) CONVOLT_INLINE { move(from + i, to + j, 0, count); });
-    for_each_run(loops, [=](Index i, Index j) CONVOLT_INLINE {
-      for_each_vector(count, [=](Index k, Index n) CONVOLT_INLINE { move(from + i, to + j, k, n); });
-    });
-  };
+  const auto by_vectors = [&](auto move) { move_vectors(from, to, loops, move); };
   const bool long_run = inner.count > 3;
   if (inner.from == 1 && inner.to == 1 && past_caches && inner.count > 16 * kLine) {
     for_each_run(loops, [&](Index i, Index j) {
@@ -225,17 +240,7 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
   } else if (long_run && inner.from == 2 && inner.to == 1) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, load_alternate(a + 2 * k, n), n); });
   } else if (long_run && inner.from > 2 && inner.from <= kMostSpacing && inner.to == 1) {
-    const auto spaced = [&]<int Step> {
-      if constexpr (Step <= kMostSpacing) {
-        if (inner.from == Step)
-          by_vectors([](const T* a, T* b, Index k, Index n) {
-            store(b + k, load_spaced<Step>(a + Step * k, n), n);
-          });
-      }
-    };
-    [&]<int... Step>(std::integer_sequence<int, Step...>) {
-      (spaced.template operator()<Step>(), ...);
-    }(std::integer_sequence<int, 3, 4, 5, 6, 7, 8>());
+    copy_spaced<kMostSpacing>(from, to, loops);
   } else if (long_run && inner.from == 1 && inner.to == 2) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store_alternate(b + 2 * k, load(a + k, n), n); });
   } else if (inner.to == 1 && inner.count > 1 && inner.count <= std::min<Index>(kLanes / 2, 4) &&

@@ -74,7 +74,7 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
   const Scratch<T> own(packed ? 0 : chunk_ * taps * width);
   const Offsets outputs = pixel_offsets(results.size, results.stride, tables);
   Product whole{all, panel.count, 0, {data, pixels, steps}, {own, width}, {results.data, outputs}};
-  if (results.stride[kW] == conv.y.stride[kW] && waits_for_stores(conv))
+  if (conv.y.channels_adjacent() && !conv.epilogue.pool && waits_for_stores(conv))
     whole.c.ahead = 4 * kTileRows * results.stride[kW];
   if (only) {
     Index *from = tables + all, *to = from + all;

@@ -86,8 +86,8 @@ Verdict weight_grad(const WeightGrad<T>& problem, const Plan& plan) {
 }
 
 bool all_finite(const View<const T>& array) {
-  const Dim outer = std::ranges::max(
-      {kN, kC, kH, kW}, {}, [&](Dim dim) { return array.size[dim] > 1 ? std::abs(array.stride[dim]) : -1; });
+  const auto step = [&](Dim dim) { return array.size[dim] > 1 ? std::abs(array.stride[dim]) : -1; };
+  const Dim outer = std::ranges::max(std::array{kN, kC, kH, kW}, {}, step);
   // The squares of huge doubles overflow, so not even this sum's parts may follow the thread count.
   const Index parts = std::min(array.size[outer], std::clamp<Index>(array.count() / 64'000 * 2, 1, 64));
   std::atomic<bool> finite = true;

@@ -12,7 +12,7 @@ struct ConvTask {
   const T* packed;  // null if the task is to pack its own filters
   Block block;
   Channels channels;
-  Block next;  // which the same thread is likely to take after this one; empty at the end
+  Block next;  // which a thread takes next if tasks go channel by channel; empty after the last
 };
 
 using GradientRound = GradientSum::Round;

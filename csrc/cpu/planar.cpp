@@ -101,6 +101,7 @@ void multiply_by_filters(const Product& whole) {
     const auto [next, count, stride] = whole.upcoming[0];
     part.upcoming[1] = {next + count * filters.first / whole.rows,
                         ceil_div(count * filters.count, whole.rows), stride};
+    // So few filters gain little from keeping the inputs in the first-level cache, so runs can be long.
     if (columns) multiply_in_runs(part, 2 * kDepthRun);
     if (!odd) return;
     const auto each = [&](auto body) {

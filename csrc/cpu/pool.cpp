@@ -83,7 +83,7 @@ void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& colum
   if (along_width) {
     cut_planewise(plan, shape, kTogether);
   } else {
-    cut_channelwise(plan, shape, transposes, 1, plan.threads, kMachine);
+    cut_channelwise(plan, shape, transposes ? 1 : 0, 1, plan.threads, kMachine);
   }
   spread(plan, plan.groups, plan.blocks.count());
   const Index blocks = plan.blocks.count();
