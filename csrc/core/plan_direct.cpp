@@ -119,8 +119,11 @@ Choice Planner::direct(bool trims) const {
   const double pixel = depth * live * multiply() + stores + moves + kPixel;
   const double filters =
       depth * (width * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
+  // Each block fetches filters that no cache holds again.
+  const bool uncached = !gradient && weights() / groups > machine.fitting(kSharedBytes, 1);
+  const double again = uncached ? double(pixels() / direct_pixels(*this)) * depth * width * kFromShared : 0;
   const double group =
-      double(pixels()) * pixel + double(splits_panel(*this) ? 1 : fewest_blocks()) * filters + kTask;
+      again + double(pixels()) * pixel + double(splits_panel(*this) ? 1 : fewest_blocks()) * filters + kTask;
   return {.method = Method::kDirect,
           .cycles = double(groups) * (group + (trims ? trimming(*this, depth * live * multiply()) : 0)),
           .chunk = direct_chunk(*this, machine),

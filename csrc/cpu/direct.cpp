@@ -102,9 +102,13 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
       pack_chunk(conv.filters, chunk, own);
       whole.upcoming[0] = next_filters(conv, chunk);
     }
-    // Pixels that are read where they lie are fetched two tiles ahead.
-    if (in_place_ && taps == 1 && !pixels.table && panel.first == 0)
-      whole.upcoming[1] = {data + 2 * kTileRows * pixels.stride + in.first * all, in.count * all};
+    if (panel.first == 0) {
+      // The pixels of a 1x1 convolution that are read where they lie are fetched two tiles ahead.
+      whole.upcoming[1] =
+          in_place_ && taps == 1 && !pixels.table
+              ? Upcoming{data + 2 * kTileRows * pixels.stride + in.first * all, in.count * all}
+              : later.part(in, conv.in_channels);
+    }
     whole.beta = in.first > 0;
     if (in.end() == conv.in_channels) {
       whole.column_bias = conv.bias ? conv.bias + group * conv.out_channels + panel.first : nullptr;
@@ -135,7 +139,8 @@ void direct_task(const ConvTask& task) {
   const Range groups = task.channels.groups;
   for (Index group = groups.first; group < groups.end(); group++) {
     const Range in = piece(conv.x.size[kC], conv.in_channels, group);
-    const DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk, task.plan.trims);
+    DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk, task.plan.trims);
+    if (task.next.pixels()) inputs.later = in_one_piece(conv.inputs_of(task.next).of(conv.x, in));
     for_each_piece(task.channels.out, kPanel, [&](Range panel) {
       const Range out{group * conv.out_channels + panel.first, panel.count};
       const Results results(conv, task.block, out);

@@ -12,7 +12,7 @@ struct ConvTask {
   const T* packed;  // null if the task is to pack its own filters
   Block block;
   Channels channels;
-  Block next;  // which a thread takes next if tasks go channel by channel; empty after the last
+  Block next;  // the following one, which this thread is likely to take; empty after the last
 };
 
 using GradientRound = GradientSum::Round;
@@ -89,6 +89,7 @@ class DirectBlock {
 
   const T* data;
   Offsets pixels, steps;  // steps go [chunk][tap][channel]
+  Upcoming later;         // the next block's inputs, to fetch during the first panel
 
  private:
   const Block block_;

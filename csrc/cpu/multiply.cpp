@@ -59,11 +59,10 @@ template <int Rows, int Vectors, Table Steps>
         for_tile<Rows, Vectors>([&](int i, int j) { sums[i][j] += element(a[i] + a_offset) * from_b[j]; });
         if constexpr (Steps != kTableOfA) a_offset += p.a.steps.stride;
         if constexpr (Steps != kTableOfB) b += p.b.steps.stride;
-        if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) {
-          prefetch(first += prefetchers[0].step);
-          if constexpr (kVectorBytes == kCacheLine && Steps != kTableOfB)
-            prefetch(second += prefetchers[1].step);
-        }
+        // The narrower the tile, the fewer load slots it has to spare.
+        if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) prefetch(first += prefetchers[0].step);
+        if constexpr (Vectors > 1 && kVectorBytes == kCacheLine && Steps != kTableOfB)
+          prefetch(second += prefetchers[1].step);
       } while (++k < p.depth);
       prefetchers[0].next = first + prefetchers[0].jump;
       prefetchers[1].next = second + prefetchers[1].jump;
