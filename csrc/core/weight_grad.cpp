@@ -49,7 +49,11 @@ std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algor
       jobs.emplace_back(WeightGrad<T>{shape, p.grad_y, phase_cells(p.x, p, row, column),
                                       phase_taps(p.grad_weight, row, column), nullptr},
                         algorithm);
-      if ((cycles -= jobs.back().plan.cycles) < 0) return {};
+      // Cells of a plane that lie more than two apart change their layout one by one.
+      const GradientJob<T>& job = jobs.back();
+      const bool picked = planar(p.x) && p.columns.stride > 2 && job.plan.method != Method::kPlanar;
+      cycles -= job.plan.cycles + (picked ? kPick * double(job.problem.grad_y.count()) : 0);
+      if (cycles < 0) return {};
     }
   }
   return jobs;
