@@ -22,6 +22,7 @@ struct PoolTask {
   View<T> y;        // the task's block
   Block block;
   bool along_width;
+  bool cold;  // whether the inputs are likely to come from memory
 
   // Scratch or `array` itself, in the order of the walk.
   struct Buffer {
@@ -47,7 +48,7 @@ struct PoolTask {
     const Buffer results(*this, y.size, along_width || y.channels_adjacent() ? &y : nullptr);
     const auto bound = [body, to = results.view](const auto& outputs) CONVOLT_INLINE { body(outputs, to); };
     if (along_width) return walk_rows(from, rows, columns, bound);
-    walk_pixels(Input(from).view(), rows, columns, bound);
+    walk_pixels(Input(from).view(), rows, columns, cold, bound);
     if (results.view.data != y.data) copy(results.view, y);
   }
 };
@@ -68,7 +69,8 @@ bool evenly_spaced_planes(const View<Element>& array) {
 // Runs `body(task)` in parallel. The axes need only bound the reach of a block.
 template <class Body>
 void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& columns, bool always_staged,
-                 Body body) {
+                 bool with_indices, Body body) {
+  const bool cold = outgrows_caches(x.count() * sizeof(T) * (with_indices ? 2 : 1));
   if (evenly_spaced_planes(x) && evenly_spaced_planes(y))
     x = planes_as_channels(x), y = planes_as_channels(y);
   const bool along_width = x.stride[kW] == 1 && y.stride[kW] == 1 && y.size[kW] >= kLanes / 4 &&
@@ -90,7 +92,8 @@ void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& colum
   parallel_for(blocks * plan.groups.parts, plan.threads, [&](Index i) {
     const Block block = plan.blocks[i % blocks];
     const Range channels = plan.groups[i / blocks];
-    body(PoolTask{x.slice(kN, block.images).slice(kC, channels), block.of(y, channels), block, along_width});
+    body(PoolTask{x.slice(kN, block.images).slice(kC, channels), block.of(y, channels), block, along_width,
+                  cold});
   });
 }
 
@@ -227,7 +230,7 @@ bool scatter_gradients(const View<const T>& grad_y, const View<const std::int64_
 }  // namespace
 
 void max_pool(const MaxPool<T>& pool) {
-  run_pooling(pool.x, pool.y, pool.rows, pool.columns, false, [&](const PoolTask& task) {
+  run_pooling(pool.x, pool.y, pool.rows, pool.columns, false, pool.indices, [&](const PoolTask& task) {
     const Windows rows = tap_windows(pool.rows, task.block.rows),
                   columns = tap_windows(pool.columns, task.block.columns);
     if (!pool.indices) {
@@ -286,7 +289,7 @@ bool max_pool_grad(const View<const T>& grad_y, const View<const std::int64_t>& 
 void avg_pool(const AvgPool<T>& pool) {
   const Axis down = bounding_axis(pool.rows, pool.x.size[kH], pool.y.size[kH]);
   const Axis across = bounding_axis(pool.columns, pool.x.size[kW], pool.y.size[kW]);
-  run_pooling(pool.x, pool.y, down, across, false, [&](const PoolTask& task) {
+  run_pooling(pool.x, pool.y, down, across, false, false, [&](const PoolTask& task) {
     const Windows rows = span_windows(pool.rows, task.block.rows),
                   columns = span_windows(pool.columns, task.block.columns);
     sum_windows(task, task.inputs(rows, columns), rows, columns, pool.rows + task.block.rows.first,
@@ -302,7 +305,7 @@ void avg_pool_grad(const AvgPool<T>& pool) {
   invert_spans(pool.columns, outputs[kW], inputs[kW], column_spans);
   const Axis down = bounding_axis(row_spans, outputs[kH], inputs[kH]),
              across = bounding_axis(column_spans, outputs[kW], inputs[kW]);
-  run_pooling(pool.x, pool.y, down, across, true, [&](const PoolTask& task) {
+  run_pooling(pool.x, pool.y, down, across, true, false, [&](const PoolTask& task) {
     const Windows rows = span_windows(row_spans, task.block.rows),
                   columns = span_windows(column_spans, task.block.columns);
     const View<const T> grads = task.inputs(rows, columns);

@@ -89,14 +89,15 @@ struct PixelOutputs : Outputs<Count> {
 
 template <class Body>
 [[gnu::noinline, gnu::flatten]] void walk_pixels(const View<const T> x, const Windows& rows,
-                                                 const Windows& columns, Body body) {
+                                                 const Windows& columns, bool cold, Body body) {
   const Range* const across = columns.cells;
   const Index channels = x.size[kC];
-  const bool streams =
-      channels > kLanes && columns.step == 1 && x.stride[kW] == channels && x.stride[kH] > 16 * kDepthRun;
+  const bool streams = channels > kLanes && columns.step == 1 && x.stride[kW] == channels &&
+                       (cold || x.stride[kH] > 16 * kDepthRun);
   for (Index n = 0; n < x.size[kN]; n++) {
     for (Index h = 0; h < rows.count; h++) {
-      // Long rows are too far apart for the hardware to see that the next ones will be needed.
+      // Long rows are too far apart for the hardware to see that the next ones will be needed,
+      // and it fetches any too late from memory.
       const Range down = rows.cells[h];
       const Index fresh =
           streams ? std::min(down.count, h + 1 < rows.count ? rows.cells[h + 1].first - down.first : 2) : 0;
