@@ -53,7 +53,7 @@ def resnet(tiny: bool) -> None:
             x = torch.from_numpy(*normal_arrays(shape)).contiguous(memory_format=memory_format)
             calls = {plugged: partial(infer, x, plugged) for plugged in (False, True)}
             difference = (calls[True]() - calls[False]()).abs().max().item()
-            row(f"{shape} {order}", *compare(calls, budget=0.2).values(), difference)
+            row(f"{shape} {order}", *compare(calls, rounds=12, budget=0.2).values(), difference)
 
 
 def jax_convolutions(tiny: bool) -> None:
