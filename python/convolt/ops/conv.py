@@ -117,7 +117,7 @@ def _bias_shape(out_shape: Shape) -> Shape:
 
 
 def checked_bias(bias: Array | None, out_shape: Shape) -> Array | None:
-    if bias is None or (bias.ndim == 1 and bias.shape == out_shape[-3:-2]):
+    if bias is None or bias.shape == _bias_shape(out_shape):
         return bias
     if len(out_shape) == 2 and bias.ndim == 0:
         return bias[None]
