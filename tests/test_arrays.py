@@ -49,6 +49,18 @@ def test_any_storage_gives_the_same_result_and_is_not_written(backend, name, sto
     assert all(np.array_equal(stored[id(array)], array) for array in CALLS[name][0])
 
 
+@pytest.mark.parametrize("axis", range(4))
+@pytest.mark.parametrize("groups", [1, 32])
+def test_flipped_channels_last_images(backend, axis, groups):
+    x = np.flip(laid_out(normal(2, 32, 9, 11), np.float32, True), axis)
+    weight, options = normal(32, 32 // groups, 3, 3), {"padding": 1, "groups": groups}
+    flipped, copied = (
+        (convolt.conv2d(a, weight, **options), *convolt.conv2d_backward(a, a, weight, **options))
+        for a in (x, x.copy())
+    )
+    assert_same(flipped, copied)
+
+
 @each_function
 @pytest.mark.parametrize("axis", range(4))
 def test_broadcast_inputs(backend, name, axis):

@@ -92,8 +92,18 @@ CASES = [
     *(Case(2, c, 2, (9, 75), (3, 5), (2, s)) for c in (3, 5, 8) for s in (1, 2, 4)),
     Case(2, 200, 20, (14, 15), (5, 5)),
     *(Case(20, 70, 8, (9, 8), k, (2, 2)) for k in ((1, 3), (3, 3), (7, 7))),
+    # Dot products along the channels: every register tile, and runs of taps that merge, lie apart or are cut.
+    *(Case(1, 100, k, (3, 2 * width), stride=(2, 2)) for k in (1, 2, 3, 4, 7) for width in (1, 2, 5, 8)),
+    *(Case(2, 144, 6, (7, 9), stride=(2, 2), dilation=(d, d), groups=g) for d in (1, 2, 8) for g in (1, 3)),
+    *(Case(2, c, 3, (5, 6), (5, 3), (2, 2)) for c in (700, 1500, 4200)),
+    Case(2, 64, 2, (6, 7), (2, 2), (3, 3), padding=5),
+    # One vector of filters, or half of one, which take the channels in pairs.
+    *(Case(2, c, k, (21, 22), stride=(2, 2)) for c in (1, 2, 7, 10) for k in (5, 8, 9, 16)),
+    # Cells beyond the last window.
+    *(Case(2, 3, 20, (side, 16 - side), stride=(3, 4), padding=0) for side in range(3, 14)),
     # Many tiles with few channels, few tiles with many, and images that split into blocks.
     Case(70, 8, 16, (12, 12)),
+    Case(40, 64, 20, (8, 8), (7, 7), padding=0),
     Case(1, 8, 8, (150, 131)),
     Case(1, 17, 33, (67, 70)),
     Case(1, 8, 9, (3, 3001)),
@@ -205,6 +215,13 @@ def test_scratch_is_bounded_when_the_window_covers_the_image(native, set_threads
     set_threads(1)
     x, weight = np.zeros(shape, np.float32), np.zeros((1, *shape[1:]), np.float32)
     assert convolt.explain(x, weight).scratch_bytes <= 16 * 2**20 + 8 * weight.nbytes
+
+
+def test_few_filters_take_dot_products_without_a_copy(native):
+    x, weight = (laid_out(normal(*shape), np.float32, True) for shape in [(4, 512, 33, 33), (2, 512, 3, 3)])
+    plan = convolt.explain(x, weight, 2, 1)
+    assert plan.variant == "vectors along the input channels"
+    assert plan.scratch_bytes < 2**16 * convolt.get_num_threads()
 
 
 def test_winograd_refuses_strides_whose_tiles_could_not_be_held(native):

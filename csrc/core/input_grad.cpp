@@ -38,6 +38,17 @@ void fill(Conv<T> band) {
   run(simplified(band, false), Algorithm::kDirect);
 }
 
+// Does the cells beyond the last window, and leaves the others.
+template <class T>
+void fill_margins(Conv<T>& whole) {
+  for (const auto& [axis, dim] : {std::pair{&whole.rows, kH}, {&whole.columns, kW}}) {
+    const Index reached = axis->reach({0, axis->outputs}).end();
+    if (reached <= 0 || reached >= axis->inputs) continue;
+    fill(whole.writing(whole.y.slice(dim, {reached, axis->inputs - reached})));
+    whole.y = whole.y.slice(dim, {0, axis->inputs = reached});
+  }
+}
+
 // Computes the rows `cells` of the input gradient, which are all that `band.y` holds.
 template <class T>
 void run_phases(const Conv<T>& band, Range cells, const std::vector<Phase>& rows,
@@ -50,6 +61,12 @@ void run_phases(const Conv<T>& band, Range cells, const std::vector<Phase>& rows
   }
 }
 
+// Whether it is above all `grad_y`, which each phase reads again, that a band should keep in cache.
+template <class T>
+bool rereads(const Conv<T>& whole) {
+  return !planar(whole.x) && whole.x.count() > whole.y.count();
+}
+
 // The phases of a stride interleave, so a task takes a band through all of them while it is in cache. That is
 // for few weights: with many, it is the weights that are dear, and each phase is a job for all threads.
 template <class T>
@@ -60,7 +77,9 @@ void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::
   // Bands of narrow groups' planes keep their rows long. The blocks' rows count sets of groups.
   const bool by_planes = planar(all) && channels < lanes / 2;
   const Index groups = by_planes ? 1 : whole.groups;
-  const Index band_rows = std::max(kBandElements / (groups * channels * all.size[kW]), 2 * whole.rows.taps);
+  const Index row = rereads(whole) ? whole.out_channels * whole.columns.outputs / stride : 0;
+  const Index band_rows =
+      std::max(kBandElements / (groups * std::max(row, channels * all.size[kW])), 2 * whole.rows.taps);
   const Blocks bands(whole.images, {whole.groups, groups}, {all.size[kH], stride}, band_rows / stride, 1, 2);
   // Results that go past the caches must be whole cache lines, as those of a depthwise method are.
   const bool whole_lines = !planar(all) && channels == 1 && whole.out_channels == 1 &&
@@ -101,22 +120,24 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
                 epilogue,
                 past_caches(grad_y, grad_x, epilogue)};
   if (!grad_x.count()) return;
+  fill_margins(whole);
   whole.filters = Filters<const T>::of(weight = drop_dead_taps(whole, weight), groups);
   if (!bias) fold_window(whole, whole.y, whole.filters.first);
 
+  const std::vector<Phase> rows = phases(whole.rows), columns = phases(whole.columns);
+
   // Each phase of a stride takes a few taps of every filter, which is quick only along adjacent channels.
   const bool strided = whole.rows.stride * whole.columns.stride > 1;
-  const bool reorders =
-      strided && whole.taps() > 1 && whole.in_channels >= kernels<T>().machine.lanes && planar(weight);
+  const bool reorders = strided && !rows.empty() && !columns.empty() && whole.taps() > 1 &&
+                        whole.in_channels >= kernels<T>().machine.lanes && planar(weight);
   const Scratch<T> reordered(reorders ? weight.count() : 0);
   if (reorders) {
     const View<T> target = pixel_major(reordered.data(), weight.size, whole.in_channels);
     kernels<T>().copy(weight, target, false);
     whole.filters = Filters<const T>::of(weight = target, groups);
   }
-  const std::vector<Phase> rows = phases(whole.rows), columns = phases(whole.columns);
 
-  if (strided && whole.weights() * 8 < kBandElements) {
+  if (strided && whole.weights() * (rereads(whole) ? 2 : 8) < kBandElements) {
     run_bands(whole, rows, columns, algorithm);
   } else {
     run_phases(whole, {0, whole.y.size[kH]}, rows, columns, algorithm);

@@ -20,6 +20,9 @@ struct Machine {
 
   Index line() const { return kCacheLine / element_bytes; }
 
+  // Whether there are registers enough for a tile of one vector to take two steps of its sums at a time.
+  constexpr bool has_pairs() const { return panel >= 4 * lanes; }
+
   // A stride of at least `count` elements that spreads rows over all the sets of a cache.
   Index odd_lines(Index count) const { return (ceil_div(count, line()) | 1) * line(); }
 

@@ -38,6 +38,9 @@ Plan Planner::cut(const Choice& choice, int threads) const {
     case Method::kScatter:
       cut_scatter(plan);
       break;
+    case Method::kDots:
+      cut_dots(plan);
+      break;
     case Method::kDepthwise:
     case Method::kDepthwisePlanar:
       cut_depthwise(plan);
@@ -63,6 +66,7 @@ Plan Planner::choose(Algorithm algorithm) const {
     if (can_trim()) consider(direct(true));
     if (scatters(false)) consider(scatter(false));
     if (scatters(true)) consider(scatter(true));
+    if (takes_dots()) consider(dots());
     if (is_depthwise()) consider(depthwise());
     if (slides_down()) consider(depthwise_planar());
   }
@@ -81,6 +85,7 @@ Plan Planner::choose(Algorithm algorithm) const {
 }
 
 bool Planner::suits(const Choice& choice) const {
+  if (choice.method == Method::kDots) return takes_dots();
   return choice.method == Method::kScatter ? scatters(choice.dots)
                                            : choice.method != Method::kDepthwisePlanar || slides_down();
 }
@@ -98,7 +103,7 @@ void cut_channelwise(Plan& plan, const ConvShape& shape, Index plane_vectors, In
   const Index cells = std::min(rows.stride, rows.inputs) * std::min(columns.stride, columns.inputs) + 1;
   const Index room = machine.fitting(l2_cache_bytes() * (plan.staged ? 1 : 8) / 4, cells);
 
-  const bool by_planes = plane_vectors > 0;
+  const bool by_planes = plane_vectors != kWholePixels;
   const Index channels =
       std::clamp<Index>(room / (by_planes ? rows.outputs * columns.outputs : 16),
                         std::max(plane_vectors, Index(1)) * machine.lanes, by_planes ? 128 : 1024);
@@ -153,6 +158,8 @@ std::string Plan::describe() const {
     case Method::kScatter:
       return dots ? "products scattered, vectors along the input channels"
                   : "products scattered, vectors along the pixels";
+    case Method::kDots:
+      return "vectors along the input channels";
     case Method::kDepthwise:
       return "depthwise, vectors along the channels";
     case Method::kDepthwisePlanar:

@@ -46,7 +46,9 @@ enum class Method {
   kDepthwise,        // one or few channels a group, vectors along all
   kDepthwisePlanar,  // the same with vectors along the width
   kWinograd,
-  kScatter,  // multiplies first and shifts afterwards; it has no weight gradient
+  // The rest have no weight gradient.
+  kScatter,  // multiplies first and shifts afterwards
+  kDots,     // vectors along the input channels
 };
 
 // When the filters are put into the form that the kernel reads.
@@ -86,7 +88,9 @@ struct Choice {
   bool dots = false;      // kScatter: vectors go along the input channels
   Tiling rows, columns;   // kWinograd
 
-  bool always_skips_padding() const { return trims || depthwise() || method == Method::kScatter; }
+  bool always_skips_padding() const {
+    return trims || depthwise() || method == Method::kScatter || method == Method::kDots;
+  }
   bool depthwise() const { return method == Method::kDepthwise || method == Method::kDepthwisePlanar; }
 };
 
@@ -133,8 +137,10 @@ void require_winograd(const ConvShape& shape);
 // Splits `side` of `plan` until its tasks, times `other_tasks`, can keep the threads evenly busy.
 void spread(Plan& plan, Blocks::Side& side, Index other_tasks);
 
+constexpr Index kWholePixels = 0;
+
 // Cuts an operation that treats each of its `groups` channels alone, with vectors along them. A task takes
-// long runs of at least `plane_vectors` vectors of channels, or whole pixels if that is 0. Block sides are
+// long runs of at least `plane_vectors` vectors of channels, or kWholePixels. Block sides are
 // multiples of `unit`, and their number of `multiple` if that is easy.
 void cut_channelwise(Plan& plan, const ConvShape& shape, Index plane_vectors, Index unit, Index multiple,
                      const Machine& machine);

@@ -80,8 +80,8 @@ void Planner::cut_depthwise(Plan& plan) const {
     const bool crowded =
         cached && crowds_cache(pixel_bytes) && rows.taps > 1 && taps() > 2 * cells_an_output();
     const bool by_planes = layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output();
-    const Index plane_vectors = by_planes ? 1 : crowded ? 4 : 0;
-    plan.staged = plane_vectors || unit > 1;
+    const Index plane_vectors = by_planes ? 1 : crowded ? 4 : kWholePixels;
+    plan.staged = by_planes || crowded || unit > 1;
     cut_channelwise(plan, *this, plane_vectors, 2, block_multiple(plan), machine);
   } else {
     cut_planewise(plan, *this, kStrip * Sliding(*this, true).spacing);

@@ -7,6 +7,8 @@ namespace convolt {
 namespace {
 
 constexpr Index kStreamedPanels = 4;  // of pixels that the planar method may stream its filters past
+constexpr Index kTileHeight = 6;
+constexpr Index kFewPixels = 400;  // that the direct method may take as one block
 
 // The elements of a slab of `channels`. The planar method lays out its `outputs` like one run of it.
 Index slab_elements(const Planner& p, const Plan& plan, Index channels, Index outputs) {
@@ -15,6 +17,8 @@ Index slab_elements(const Planner& p, const Plan& plan, Index channels, Index ou
   const Slab slab(p.rows, p.columns, plan.blocks.largest(), plan.unfolded);
   return slab.cells() * channels + slab.run_cells() * outputs;
 }
+
+bool copies_nothing(const Planner& p, const Plan& plan) { return plan.trims && !p.layouts.planar_x; }
 
 // Blocks of up to `pixels`, made smaller until their slab of `channels` fits a task's scratch.
 void cut_pixels(const Planner& p, Plan& plan, Index pixels, Index channels, Index outputs, Index min_rows,
@@ -29,7 +33,8 @@ void cut_pixels(const Planner& p, Plan& plan, Index pixels, Index channels, Inde
     const Index down = planes && few_rows ? whole : p.unit, across = planes && one_row ? lanes : p.unit;
     plan.blocks = {p.images, {p.rows.outputs, down}, {width, across}, pixels / (down * across), min_rows,
                    multiple};
-    if (pixels <= 1 || slab_elements(p, plan, channels, outputs) <= p.machine.fitting(kTaskBytes / 4, 1))
+    if (pixels <= 1 || copies_nothing(p, plan) ||
+        slab_elements(p, plan, channels, outputs) <= p.machine.fitting(kTaskBytes / 4, 1))
       return;
   }
 }
@@ -40,31 +45,21 @@ Index groups_together(const Planner& p) {
   return std::min(p.groups, ceil_div(p.machine.lanes, std::min(p.in_channels, p.out_channels)));
 }
 
-Index direct_pixels(const Planner& p) {
-  return std::clamp<Index>(
-      p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel()), 96, 2048);
+// The pixels of a block. Those at the same place in several small images make the tiles that trimming needs.
+Index direct_pixels(const Planner& p, bool trims) {
+  constexpr Index kMost = 2048;
+  const Index cached =
+      p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel());
+  const Index together = std::min<Index>(p.images, 2 * kTileHeight) * p.rows.outputs * p.columns.outputs;
+  return std::clamp<Index>(trims && together <= kMost ? std::max(cached, together) : cached, 96, kMost);
 }
 
 // Whether packing is so much of the direct method's work that threads had better share out a single panel.
 bool splits_panel(const Planner& p) {
-  return !p.gradient && p.packing == Packing::kEachCall && p.groups == 1 && p.pixels() <= 400 &&
+  return !p.gradient && p.packing == Packing::kEachCall && p.groups == 1 && p.pixels() <= kFewPixels &&
          p.taps() * p.out_channels > 4 * p.pixels() * p.cells_an_output() &&
          p.out_channels >= 2 * p.machine.lanes && p.out_channels < 2 * p.machine.panel;
 }
-
-// The rows that a block should keep together. A few may be a narrow image on its side, and share cache lines.
-Index direct_rows(const Planner& p) { return p.rows.outputs <= kNarrow ? p.rows.outputs : 1; }
-
-// The outputs of an axis whose windows hold padding, and the bands of them that have the same live taps.
-struct Edges {
-  double outputs, bands;
-
-  explicit Edges(const Axis& axis) {
-    const Index starts = std::max<Index>(axis.inputs - axis.reach({0, 1}).count + 1, 0);
-    outputs = double(axis.outputs - inside(axis.source(0), axis.stride, axis.outputs, starts).count);
-    bands = std::ceil(outputs * std::min(double(axis.stride) / double(axis.dilation), 1.0));
-  }
-};
 
 // What the direct method pays for leaving out columns of padding. In each band of rows, a band of columns
 // near a side makes a product for each row of taps, whose tile may be far from full.
@@ -74,7 +69,8 @@ double trimming(const Planner& p, double pixel_cycles) {
   constexpr double kEdgeStore = 3;   // adding a vector of its sums to the others
   const Edges down(p.rows), across(p.columns);
   const double rows = double(p.images * p.rows.outputs), pixels = rows * across.outputs;
-  const double blocks = std::ceil(rows / double(std::max<Index>(direct_pixels(p) / p.columns.outputs, 1)));
+  const double blocks =
+      std::ceil(rows / double(std::max<Index>(direct_pixels(p, true) / p.columns.outputs, 1)));
   const double patches =
       across.bands * std::min(blocks + down.bands * std::min(blocks, double(p.images)), rows);
   const double runs = double(p.rows.taps * ceil_div(p.in_channels, direct_chunk(p, p.machine)));
@@ -87,8 +83,10 @@ double trimming(const Planner& p, double pixel_cycles) {
 }  // namespace
 
 Index direct_chunk(const ConvShape& shape, const Machine& machine) {
-  const Index whole_vector = std::clamp<Index>(8 * kDepthRun / shape.taps(), 1, machine.lanes);
-  const Index channels = std::max(2 * kDepthRun / shape.taps() / machine.lanes * machine.lanes, whole_vector);
+  // A narrow panel takes more of them in the same room, and a whole vector is worth sixteen times as much.
+  const Index room = 2 * kDepthRun * ceil_div(machine.panel, round_up(shape.out_channels, machine.lanes));
+  const Index whole_vector = std::clamp<Index>(16 * room / shape.taps(), 1, machine.lanes);
+  const Index channels = std::max(room / shape.taps() / machine.lanes * machine.lanes, whole_vector);
   return std::min(channels, shape.in_channels);
 }
 
@@ -108,30 +106,33 @@ Choice Planner::direct(bool trims) const {
   const double live =
       (trims || (skips_padding && !gradient) ? rows.live_share() : 1) * (trims ? columns.live_share() : 1);
   const double stores = width * (gradient ? 2 : std::ceil(depth / kDepthRun)) * kStore;
-  const bool crowded = crowds_cache(groups * in_channels * columns.stride * machine.element_bytes);
-  const bool in_place = (!layouts.planar_x || in_channels <= 4) && ((trims && !crowded) || !pads(outputs()));
+  const bool in_place = (!layouts.planar_x || in_channels <= 4) && (trims || !pads(outputs()));
   // A few channels are copied as they lie, in whole rows.
   const bool by_rows =
       layouts.planar_x ? in_channels <= machine.lanes / 2 : groups == 1 && in_channels < machine.lanes;
   const double cell = staging(in_channels, layouts.planar_x || by_rows, by_rows);
-  const double moves = (in_place ? 0 : double(cells_an_output()) * cell) +
+  const double moves = (in_place ? 0 : double(cells_an_output()) * (cell + cold_inputs())) +
                        (layouts.planar_y ? staging(out_channels, true, false) : 0);
-  const double pixel = depth * live * multiply() + stores + moves + kPixel;
+  const double products = depth * live * multiply(!layouts.planar_x || in_channels > machine.lanes / 2);
+  const double pixel = products + stores + moves + kPixel;
   const double filters =
       depth * (width * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);
   // Each block fetches filters that no cache holds again.
   const bool uncached = !gradient && weights() / groups > machine.fitting(kSharedBytes, 1);
-  const double again = uncached ? double(pixels() / direct_pixels(*this)) * depth * width * kFromShared : 0;
+  const double again =
+      uncached ? double(pixels() / direct_pixels(*this, trims)) * depth * width * kFromShared : 0;
   const double group =
       again + double(pixels()) * pixel + double(splits_panel(*this) ? 1 : fewest_blocks()) * filters + kTask;
   return {.method = Method::kDirect,
-          .cycles = double(groups) * (group + (trims ? trimming(*this, depth * live * multiply()) : 0)),
+          .cycles = double(groups) * (group + (trims ? trimming(*this, products) : 0)),
           .chunk = direct_chunk(*this, machine),
           .trims = trims};
 }
 
-Index Planner::direct_bytes(const Blocks& blocks, Index channels) const {
-  const Index block = blocks.largest().pixels(), cells = Slab::plain(rows, columns, blocks.largest()).cells();
+Index Planner::direct_bytes(const Plan& plan, Index channels) const {
+  const Index block = plan.blocks.largest().pixels(),
+              cells =
+                  copies_nothing(*this, plan) ? 0 : Slab::plain(rows, columns, plan.blocks.largest()).cells();
   const Index filters = direct_chunk(*this, machine) * taps(),
               offsets = 4 * block + (taps() > 1 ? taps() * channels : 0);
   return (cells * machine.pitch(channels) + (block + filters) * panel()) * machine.element_bytes +
@@ -139,11 +140,11 @@ Index Planner::direct_bytes(const Blocks& blocks, Index channels) const {
 }
 
 void Planner::cut_direct(Plan& plan) const {
-  const Index most = direct_pixels(*this);
+  const Index most = direct_pixels(*this, plan.trims);
   // Few pixels make one block, whose tasks each pack their own filters.
-  const bool few = (pixels() <= std::min<Index>(4 * most, 400) && out_channels >= 2 * machine.panel) ||
+  const bool few = (pixels() <= std::min<Index>(4 * most, kFewPixels) && out_channels >= 2 * machine.panel) ||
                    splits_panel(*this);
-  cut_pixels(*this, plan, few ? pixels() : most, in_channels, 0, direct_rows(*this),
+  cut_pixels(*this, plan, few ? pixels() : most, in_channels, 0, rows_together(),
              few || groups > 1 ? 1 : plan.threads);
   if (splits_panel(*this) && plan.blocks.count() == 1) plan.out.unit = machine.lanes;
   spread(plan, plan.out, plan.blocks.count());
@@ -153,7 +154,7 @@ void Planner::cut_direct(Plan& plan) const {
   const Index own = plan.threads * (plan.blocks.largest().pixels() < 256 ? 1 : 4);
   plan.shared = packing != Packing::kEachCall || (plan.blocks.count() > own && affordable);
   plan.shared_bytes = plan.shared ? packed : 0;
-  plan.task_bytes = direct_bytes(plan.blocks, in_channels);
+  plan.task_bytes = direct_bytes(plan, in_channels);
 }
 
 void Planner::cut_direct_grad(Plan& plan) const {
@@ -165,12 +166,12 @@ void Planner::cut_direct_grad(Plan& plan) const {
   if (sums < out * machine.lanes) plan.in.unit = 1;
   plan.in.parts = ceil_div(plan.in.units(), std::max<Index>(sums / out / plan.in.unit, 1));
   const Index in = std::min(plan.in.largest(), in_channels);
-  cut_pixels(*this, plan, taps() * in * out < 4096 ? 4 * kDepthRun : kDepthRun, in, 0, direct_rows(*this),
+  cut_pixels(*this, plan, taps() * in * out < 4096 ? 4 * kDepthRun : kDepthRun, in, 0, rows_together(),
              block_multiple(plan));
   choose_parts(plan, kPart + double(weights()) / double(machine.lanes) * 200);
   spread(plan, plan.out, plan.parts);
   spread(plan, plan.in, plan.parts);
-  plan.task_bytes = direct_bytes(plan.blocks, in) + taps() * in * out * machine.element_bytes;
+  plan.task_bytes = direct_bytes(plan, in) + taps() * in * out * machine.element_bytes;
 }
 
 // With so few pixels, of each image if the kernel is 1x1, the planar method's tasks split the filters.
@@ -223,9 +224,11 @@ Choice Planner::planar(bool unfolded) const {
   const double spaced = layouts.planar_x && columns.stride > 1
                             ? 1 + kSpaced * double(std::min<Index>(columns.stride, 8) - 1)
                             : 1;
-  const double moves = (fetched ? kFetched : copies) * spaced *
-                           moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
-                       (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
+  const double moves =
+      (fetched ? kFetched : copies) * spaced *
+          moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
+      (fetched ? 0 : double(rows.outputs * columns.outputs * cells_an_output()) * cold_inputs()) +
+      (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
   const double image = products * (fetched && !gradient ? 1 : kWaste) + moves +
                        filters * run * kStore * (1 + gradient) + (gradient ? filters * kBias : kImage);
   const double reordering =

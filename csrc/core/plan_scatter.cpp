@@ -46,7 +46,7 @@ Choice Planner::scatter(bool dots) const {
                                            all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun)) +
                                      all_taps * vectors(in_channels) * kMove / 2
                                : all_taps * (depth + 1) * (run * kMultiply * kWaste + fetch) +
-                                     moved * staging(in_channels, layouts.planar_x, true) +
+                                     moved * (staging(in_channels, layouts.planar_x, true) + cold_inputs()) +
                                      pieces * depth * kMove;
   const double shifts =
       all_taps * (double(images * reach.rows.count) * (vectors(reach.columns.count) * kShift + kRow) +

@@ -82,7 +82,7 @@ struct Tiled : Planner {
     const Index bytes = std::min(tiles(), block_tiles()) * tile_elements(in_channels) * machine.element_bytes;
     const double spilled = std::clamp((double(bytes) / double(l2_cache_bytes()) - 1) / 3, 0.0, 1.0);
     return vectors(in_channels) * (terms() * (kTransformIn + spilled * kSpill) + cells * kStage) +
-           calls * kTile;
+           cells * cold_inputs() + calls * kTile;
   }
 
   double output_cycles() const {
@@ -112,7 +112,7 @@ struct Tiled : Planner {
   }
 
   double cycles() const {
-    const double products = terms() * (double(in_channels) * multiply() + vectors(out_channels));
+    const double products = terms() * (double(in_channels) * multiply(true) + vectors(out_channels));
     const double calls = blocks() * terms() * std::ceil(filter_vectors() / 256);
     return double(groups) * (double(tiles()) * (products + input_cycles() + output_cycles()) +
                              filter_cycles() + calls * kCall + kGroup) +
@@ -202,7 +202,7 @@ void Planner::cut_winograd(Plan& plan) const {
   const bool by_filters = even_panels && double(tiled.tiles()) * tiled.input_cycles() < filters_again;
   // The guard's repairs take the direct method's scratch too.
   tiled.cut_blocks(groups > 1 || by_filters ? 1 : plan.threads, [&] {
-    return tiled.task_bytes(in_channels, plan.shared ? 0 : 1) + direct_bytes(plan.blocks, in_channels);
+    return tiled.task_bytes(in_channels, plan.shared ? 0 : 1) + direct_bytes(plan, in_channels);
   });
   spread(plan, plan.out, plan.blocks.count());
   plan.shared_bytes = plan.shared ? groups * Index(tiled.filter_bytes()) : 0;

@@ -3,6 +3,7 @@
 // usual misses of its caches. `benchmarks/sweep.py --algorithms` checks the choices.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "core/plan.h"
@@ -31,6 +32,17 @@ constexpr Index kSharedBytes = 12 << 20;  // packed filters that the last-level 
 constexpr Index kNarrow = 6;              // the width up to which a channels-last image is turned on its side
 constexpr Index kRound = 32;              // blocks whose gradients add up one after another
 
+// The outputs of an axis whose windows hold padding, and the bands of them that have the same live taps.
+struct Edges {
+  double outputs, bands;
+
+  explicit Edges(const Axis& axis) {
+    const Index starts = std::max<Index>(axis.inputs - axis.reach({0, 1}).count + 1, 0);
+    outputs = double(axis.outputs - inside(axis.source(0), axis.stride, axis.outputs, starts).count);
+    bands = std::ceil(outputs * std::min(double(axis.stride) / double(axis.dilation), 1.0));
+  }
+};
+
 struct Planner : ConvShape {
   Layouts layouts;
   const Machine& machine;
@@ -42,6 +54,7 @@ struct Planner : ConvShape {
   Choice direct(bool trims) const;
   Choice planar(bool unfolded) const;
   Choice scatter(bool dots) const;
+  Choice dots() const;
   Choice depthwise() const;
   Choice depthwise_planar() const;
   std::optional<Choice> winograd() const;
@@ -50,6 +63,7 @@ struct Planner : ConvShape {
   void cut_direct_grad(Plan& plan) const;
   void cut_planar(Plan& plan) const;
   void cut_scatter(Plan& plan) const;
+  void cut_dots(Plan& plan) const;
   void cut_depthwise(Plan& plan) const;
   void cut_winograd(Plan& plan) const;
   void cut_winograd_grad(Plan& plan) const;
@@ -65,9 +79,10 @@ struct Planner : ConvShape {
   bool can_trim() const;
   bool streams_filters() const;
   bool scatters(bool dots) const;
+  bool takes_dots() const;
   bool is_depthwise() const;
   bool slides_down() const;
-  Index direct_bytes(const Blocks& blocks, Index channels) const;
+  Index direct_bytes(const Plan& plan, Index channels) const;
 
   // Enough partial sums for many threads, each long enough to be worth
   // adding up, all within the scratch bound.
@@ -80,11 +95,29 @@ struct Planner : ConvShape {
     return std::min(rows.stride, rows.taps) * std::min(columns.stride, columns.taps);
   }
 
-  // A multiply-add for each vector of output channels. A tile of one vector loads as often as it multiplies.
-  double multiply() const {
+  // The rows that a block should keep together. A few may be a narrow image on its side, and share cache
+  // lines.
+  Index rows_together() const { return rows.outputs <= kNarrow ? rows.outputs : 1; }
+
+  // A multiply-add for each vector of output channels. A tile of one vector loads as often as it multiplies,
+  // unless it is the only one and takes `adjacent` steps in pairs.
+  double multiply(bool adjacent) const {
     constexpr double kLone = 0.51;
+    constexpr double kPaired = 1.2;
+    constexpr double kPairedHalf = 0.9;
+    if (adjacent && !gradient && machine.has_pairs() && out_channels <= machine.lanes)
+      return (2 * out_channels > machine.lanes ? kPaired : kPairedHalf) * kMultiply;
     const bool lone = ceil_div(out_channels, machine.lanes) % (machine.panel / machine.lanes) == 1;
     return (vectors(out_channels) + lone * kLone) * kMultiply;
+  }
+
+  // What a copy of one pixel waits for its inputs, which are less and less in cache as they grow.
+  double cold_inputs() const {
+    constexpr double kColdInput = 5;
+    const double bytes =
+        double(images * rows.inputs * columns.inputs) * double(groups * in_channels * machine.element_bytes);
+    return std::min(bytes / double(16 * l2_cache_bytes()), 1.0) * double(in_channels) /
+           double(machine.lanes) * kColdInput;
   }
 
   // Moving one pixel's channels between an array and a slab.

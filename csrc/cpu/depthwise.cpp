@@ -77,6 +77,9 @@ struct Correlate {
   }
 };
 
+// Memory that is fetched in its order is a row of strips ahead, and this many elements.
+constexpr Index kAheadOfRow = 1024;
+
 enum class Prefetch { kNothing, kInputs, kBoth };
 
 // Calls `kernel(visit)` for all strips and each vector of whole groups.
@@ -88,25 +91,45 @@ template <int Stride, Vectors Kind, class Element, class Kernel>
               out = Kind == kOfGroups ? shape.out_channels : 1;
   const Index together = kLanes / std::max(in, out);
   const IntVec leaders = lane_numbers() / Int(out) * Int(in);
-  const Index fresh_rows = (shape.rows.reach({0, kStrips}).count - kStrips * Stride) * x.stride[kH];
+  // Each vector of channels fetches a share of the rows that `later` strips are the first to read. Where
+  // strips are few or do not follow one another, it takes the next part of the memory, a row of strips ahead.
+  const bool in_order = y.size[kW] <= 2 * kStrip || shape.rows.stride != Stride || steps.cell != x.stride[kW];
+  const Index reach = shape.rows.reach({0, kStrips}).count,
+              fresh_rows = (reach - kStrips * Stride) * x.stride[kH];
+  const auto part = [&](const auto& array, Index span, Index rows, bool wanted) {
+    const Index visits = std::ssize(list) * ceil_div(y.size[kC], together * out);
+    const Index all = std::min(array.size[kH] * array.stride[kH], span + rows * array.stride[kH]);
+    // Rows may run backwards, or lie far apart.
+    return wanted ? std::clamp<Index>(all / visits + 1, 0, 16 * kStrips * kStrip * kLanes) : 0;
+  };
+  const Index x_part = part(x, list.back().input - list[0].input, kStrips * shape.rows.stride,
+                            fetch != Prefetch::kNothing),
+              y_part = part(y, list.back().output - list[0].output, kStrips, fetch == Prefetch::kBoth);
   for (Index n = 0; n < x.size[kN]; n++) {
+    auto x_ahead = Ahead<kStrips * Stride>::in_order(
+        x.at(n, 0, std::min(reach, x.size[kH])) + std::max<Index>(list[0].input, 0) + kAheadOfRow, x_part);
+    auto y_ahead = Ahead<kStrips>::in_order(
+        y.at(n, 0, std::min<Index>(kStrips, y.size[kH])) + list[0].output + kAheadOfRow, y_part);
     for (const Strips& strips : list) {
-      // Each vector of channels fetches a share of the rows that `later` is the first to read.
       const Strips& later = *std::min(&strips + 2 / Stride, &list.back());
-      for (Index c = 0, k = 0; k < y.size[kC]; c += together * in, k += together * out) {
-        const T* x_ahead = x.at(n, 0) + later.input + fresh_rows + c * kStrip * Stride;
-        const T* y_ahead = y.at(n, 0) + later.output + k * kStrip;
-        kernel(Visit<Stride, Kind, Element>{
-            .strips = strips,
-            .steps = steps,
-            .x = x.at(n, 0) + c,
-            .y = y.at(n, 0) + k,
-            .channel = k,
-            .x_ahead = {fetch != Prefetch::kNothing ? x_ahead : nullptr, x.stride[kH]},
-            .y_ahead = {fetch == Prefetch::kBoth ? y_ahead : nullptr, y.stride[kH]},
-            .x_lanes = Lanes::of({0, std::min(together * in, x.size[kC] - c)}),
-            .y_lanes = std::min(together * out, y.size[kC] - k),
-            .leaders = leaders});
+      for (Index c = 0, k = 0; k < y.size[kC];
+           c += together * in, k += together * out, x_ahead.advance(), y_ahead.advance()) {
+        if (!in_order) {
+          x_ahead = {x.at(n, 0) + later.input + fresh_rows + c * kStrip * Stride, x.stride[kH],
+                     x_part ? kStrip * Stride * kLanes : 0};
+          y_ahead = {y.at(n, 0) + later.output + k * kStrip, y.stride[kH], y_part ? kStrip * kLanes : 0};
+        }
+        kernel(
+            Visit<Stride, Kind, Element>{.strips = strips,
+                                         .steps = steps,
+                                         .x = x.at(n, 0) + c,
+                                         .y = y.at(n, 0) + k,
+                                         .channel = k,
+                                         .x_ahead = x_ahead,
+                                         .y_ahead = y_ahead,
+                                         .x_lanes = Lanes::of({0, std::min(together * in, x.size[kC] - c)}),
+                                         .y_lanes = std::min(together * out, y.size[kC] - k),
+                                         .leaders = leaders});
       }
     }
   }
@@ -117,15 +140,16 @@ template <int Stride, class Element, class Kernel>
 [[gnu::noinline, gnu::flatten]] void walk_planes(List list, const Patch::Steps steps, const ConvShape& shape,
                                                  const View<const T> x, const View<Element> y, Range out,
                                                  const Kernel kernel) {
-  // Planes are fetched in the order of their memory, a row of strips and this many elements ahead.
-  constexpr Index kLead = 1024;
   for (Index n = 0; n < x.size[kN]; n++) {
     Index group = out.first / shape.out_channels, place = out.first % shape.out_channels;
     for (Index k = 0; k < out.count; k++) {
       const T* const plane = x.at(n, group * shape.in_channels);
       if (++place == shape.out_channels) place = 0, group++;
-      Ahead x_ahead{plane + list[0].input + kStrip * Stride * x.stride[kH] + kLead, kStrip * Stride * kLanes};
-      Ahead y_ahead{y.at(n, k) + list[0].output + kStrip * y.stride[kH] + kLead, kStrip * kLanes};
+      auto x_ahead = Ahead<kStrips * Stride>::in_order(
+          plane + list[0].input + kStrip * Stride * x.stride[kH] + kAheadOfRow,
+          kStrips * kStrip * Stride * Stride * kLanes);
+      auto y_ahead = Ahead<kStrips>::in_order(
+          y.at(n, k) + list[0].output + kStrip * y.stride[kH] + kAheadOfRow, kStrips * kStrip * kLanes);
       for (const Strips& strips : list) {
         kernel(Visit<Stride, kOfColumns, Element>{strips, steps, plane, y.at(n, k), k, x_ahead, y_ahead});
         x_ahead.data += strips.count * strips.width * Stride * Stride;
@@ -140,7 +164,7 @@ void slide_along_rows(const ConvShape& shape, const Block& block, const Input& i
                       Index pitch, Prefetch fetch, Kernel kernel) {
   const View<const T> x = input.view();
   const Patch patch(shape, block, x.stride, y.stride, pitch, false);
-  if (input.staged() || x.stride[kW] != x.size[kC] || shape.rows.stride != patch.sliding.stride)
+  if (input.staged() || x.stride[kW] != x.size[kC] || shape.rows.stride > 2 * shape.rows.taps)
     fetch = Prefetch::kNothing;
   constexpr std::array kWalks{
       walk_pixels<1, kOfChannels, Element, Kernel>, walk_pixels<2, kOfChannels, Element, Kernel>,
@@ -196,7 +220,7 @@ void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* 
 }
 
 void depthwise_task(const ConvTask& task) {
-  const auto& [conv, plan, packed, block, channels, next] = task;
+  const auto& [conv, plan, packed, block, channels, number] = task;
   const Range in = channels.groups.times(conv.in_channels), out = channels.groups.times(conv.out_channels);
   const Input x(conv.inputs_of(block).of(conv.x, in), plan.staged && in.count > 1);
   const Results results(conv, block, out);
@@ -210,7 +234,7 @@ void depthwise_task(const ConvTask& task) {
 }
 
 void depthwise_planar_task(const ConvTask& task) {
-  const auto& [conv, plan, packed, block, channels, next] = task;
+  const auto& [conv, plan, packed, block, channels, number] = task;
   const Range out = channels.outputs(conv.out_channels);
   const View<T> y = block.of(conv.y, out);
   Convolve kernel = convolve(task, out);

@@ -27,14 +27,13 @@ void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to
 }
 
 DirectBlock::DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk,
-                         bool trims)
+                         Reading reading)
     : block_(block),
       slab_(Slab::plain(shape.rows, shape.columns, block)),
       chunk_(chunk),
-      trims_(trims),
-      in_place_((x.channels_adjacent() || x.size[kC] <= 4) &&
-                ((trims && !crowds_cache(x.stride[kW] * shape.columns.stride * Index(sizeof(T)))) ||
-                 !shape.pads(block))),
+      trims_(reading == kTrimmed),
+      in_place_((x.channels_adjacent() || x.size[kC] <= 4) && reading != kCopied &&
+                (trims_ || !shape.pads(block))),
       planar_(!x.channels_adjacent() && x.size[kC] <= kLanes / 2),
       stride_(planar_ ? kMachine.odd_lines(slab_.cells()) : kMachine.pitch(x.size[kC])),
       copy_(in_place_ ? 0 : stride_ * (planar_ ? x.size[kC] : slab_.cells())),
@@ -74,6 +73,7 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
   const Scratch<T> own(packed ? 0 : chunk_ * taps * width);
   const Offsets outputs = pixel_offsets(results.size, results.stride, tables);
   Product whole{all, panel.count, 0, {data, pixels, steps}, {own, width}, {results.data, outputs}};
+  whole.in_pairs = conv.out_channels <= kLanes && !planar_;
   if (conv.y.channels_adjacent() && !conv.epilogue.pool && waits_for_stores(conv))
     whole.c.ahead = 4 * kTileRows * results.stride[kW];
   if (only) {
@@ -103,11 +103,11 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
       whole.upcoming[0] = next_filters(conv, chunk);
     }
     if (panel.first == 0) {
-      // The pixels of a 1x1 convolution that are read where they lie are fetched two tiles ahead.
-      whole.upcoming[1] =
-          in_place_ && taps == 1 && !pixels.table
-              ? Upcoming{data + 2 * kTileRows * pixels.stride + in.first * all, in.count * all}
-              : later.part(in, conv.in_channels);
+      // Pixels that are read where they lie, whole and one after another, are fetched two tiles ahead.
+      const bool in_order =
+          in_place_ && taps == 1 && !pixels.table && conv.groups == 1 && conv.in_channels <= kDepthRun;
+      whole.upcoming[1] = in_order ? Upcoming{data + 2 * kTileRows * pixels.stride, in.count * all}
+                                   : later.part(in, conv.in_channels);
     }
     whole.beta = in.first > 0;
     if (in.end() == conv.in_channels) {
@@ -139,8 +139,10 @@ void direct_task(const ConvTask& task) {
   const Range groups = task.channels.groups;
   for (Index group = groups.first; group < groups.end(); group++) {
     const Range in = piece(conv.x.size[kC], conv.in_channels, group);
-    DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk, task.plan.trims);
-    if (task.next.pixels()) inputs.later = in_one_piece(conv.inputs_of(task.next).of(conv.x, in));
+    DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk,
+                       task.plan.trims ? DirectBlock::kTrimmed : DirectBlock::kPadded);
+    if (const Block next = task.next(); next.pixels())
+      inputs.later = share_of(conv.inputs_of(next), conv.x, in);
     for_each_piece(task.channels.out, kPanel, [&](Range panel) {
       const Range out{group * conv.out_channels + panel.first, panel.count};
       const Results results(conv, task.block, out);
@@ -159,7 +161,11 @@ void direct_round(const GradientRound& round) {
     const Range x_channels{group * p.in_channels + in.first, in.count};
     for (Index i = round.blocks.first; i < round.blocks.end(); i++) {
       const Block block = round.sum.plan.blocks[i];
-      const DirectBlock inputs(p, p.x.slice(kC, x_channels), block, in.count);
+      // A tile reads the same cell of each image, and with many of them those may fall into a few cache sets.
+      const bool crowded =
+          block.images.count > 16 && p.taps() > 1 && crowds_cache(p.x.stride[kN] * Index(sizeof(T)) / 16);
+      const DirectBlock inputs(p, p.x.slice(kC, x_channels), block, in.count,
+                               crowded ? DirectBlock::kCopied : DirectBlock::kPadded);
       for_each_piece(out, kPanel, [&](Range panel) {
         const Index first = group * p.out_channels + panel.first, width = round_up(panel.count, kLanes);
         const GradPanel grad(round, block, {first, panel.count});
@@ -170,10 +176,9 @@ void direct_round(const GradientRound& round) {
         if (i + 1 < round.blocks.end()) {  // each panel fetches its share of the next block
           const Block next = round.sum.plan.blocks[i + 1];
           const Range turn{panel.first - out.first, panel.count};
-          product.upcoming[0] = in_one_piece(p.inputs_of(next).of(p.x, x_channels)).part(turn, out.count);
-          product.upcoming[1] =
-              in_one_piece(next.of(p.grad_y, {group * p.out_channels + out.first, out.count}))
-                  .part(turn, out.count);
+          product.upcoming[0] =
+              share_of(next, p.grad_y, {group * p.out_channels + out.first, out.count}).part(turn, out.count);
+          product.upcoming[1] = share_of(p.inputs_of(next), p.x, x_channels).part(turn, out.count);
         }
         multiply_in_runs(product, kDepthRun);
         if (i + 1 < round.blocks.end()) return;

@@ -13,7 +13,7 @@ bool transforms_ahead(const Plan& plan) { return plan.method == Method::kWinogra
 
 Index packed_size(const ConvShape& shape, const Plan& plan) {
   if (plan.method == Method::kScatter) return 0;
-  if (plan.method == Method::kPlanar) return shape.weights();
+  if (plan.method == Method::kPlanar || plan.method == Method::kDots) return shape.weights();
   if (plan.depthwise()) return shape.taps() * shape.in_channels * depthwise_pitch(shape);
   const FilterChunk end{shape.groups, {0, 0}, {0, 0}};
   return transforms_ahead(plan) ? transformed_offset(shape, plan, end)
@@ -32,6 +32,16 @@ void pack_into(const ConvShape& shape, const Filters<const T>& filters, const Pl
     }
     return parallel_for(shape.groups, threads, [&](Index group) {
       copy(filters.group(group), c_ordered(to + group * size, shape.filter_shape()));
+    });
+  }
+  if (plan.method == Method::kDots) {
+    const Index size = shape.taps() * shape.in_channels, pieces = ceil_div(shape.out_channels, kLanes);
+    return parallel_for(shape.groups * pieces, threads, [&](Index task) {
+      const Index group = task / pieces;
+      const Range out = piece(shape.out_channels, kLanes, task % pieces);
+      const View<const T> from = filters.group(group).slice(kN, out);
+      copy(from,
+           pixel_major(to + (group * shape.out_channels + out.first) * size, from.size, shape.in_channels));
     });
   }
   const Index panels = ceil_div(shape.out_channels, kPanel), chunks = ceil_div(shape.in_channels, plan.chunk);
@@ -55,8 +65,9 @@ Memory pack(const ConvShape& shape, const Filters<const T>& filters, const Plan&
 }
 
 void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
-  constexpr void (*kTasks[])(const ConvTask&) = {direct_task,           planar_task,   depthwise_task,
-                                                 depthwise_planar_task, winograd_task, scatter_task};
+  constexpr void (*kTasks[])(const ConvTask&) = {
+      direct_task,   planar_task,  depthwise_task, depthwise_planar_task,
+      winograd_task, scatter_task, dots_task};
   if (!packed && plan.method == Method::kPlanar && problem.filters.c_ordered(problem.groups))
     packed = problem.filters.first.data;
   const bool pack_now = plan.shared && !packed;
@@ -71,8 +82,7 @@ void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
   parallel_for(blocks * others, plan.threads, [&](Index task) {
     const Index block = by_channels ? task % blocks : task / others,
                 other = by_channels ? task / blocks : task % others;
-    kTasks[int(plan.method)]({problem, plan, packed, plan.blocks[block], plan.channels(other),
-                              block + 1 < blocks ? plan.blocks[block + 1] : Block{}});
+    kTasks[int(plan.method)]({problem, plan, packed, plan.blocks[block], plan.channels(other), block});
   });
 }
 

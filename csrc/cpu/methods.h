@@ -12,7 +12,10 @@ struct ConvTask {
   const T* packed;  // null if the task is to pack its own filters
   Block block;
   Channels channels;
-  Block next;  // the following one, which this thread is likely to take; empty after the last
+  Index number;  // of the block
+
+  // The block that this thread is likely to take next. It is empty after the last.
+  Block next() const { return number + 1 < plan.blocks.count() ? plan.blocks[number + 1] : Block{}; }
 };
 
 using GradientRound = GradientSum::Round;
@@ -80,8 +83,14 @@ struct GradPanel : ChannelsLast {
 // One group's inputs of a block, ready for the direct method.
 class DirectBlock {
  public:
+  enum Reading {
+    kPadded,   // from a copy if the block's windows hold padding
+    kTrimmed,  // without the padding
+    kCopied,
+  };
+
   DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk,
-              bool trims = false);
+              Reading reading = kPadded);
 
   // Computes a panel of outputs for all pixels, or for the `count` pixels whose numbers `only` lists.
   void forward(const Conv<T>& conv, Index group, Range panel, const T* packed, const View<T>& results,
@@ -108,6 +117,7 @@ void depthwise_task(const ConvTask& task);
 void depthwise_planar_task(const ConvTask& task);
 void winograd_task(const ConvTask& task);
 void scatter_task(const ConvTask& task);
+void dots_task(const ConvTask& task);
 
 void direct_round(const GradientRound& round);
 void planar_round(const GradientRound& round);

@@ -10,6 +10,8 @@ enum Table { kNoTable, kTableOfA, kTableOfB };
 struct Prefetcher {
   const char* next;
   Index step, jump;  // bytes from one step to the next, and more from one tile to the next
+
+  CONVOLT_INLINE void fetch() { prefetch(next += step); }
 };
 
 template <int Rows, int Columns, class Body>
@@ -37,35 +39,83 @@ CONVOLT_INLINE inline void store_tile(const Product& p, Vec (&sums)[Rows][Vector
   each([&](int i, int j) { store(c[i] + j * kLanes, sums[i][j], lanes(j)); });
 }
 
-template <int Rows, int Vectors, Table Steps>
+template <Table Steps, int Rows, int Vectors>
+CONVOLT_INLINE inline void sum_steps(const Product& p, const T* (&a)[Rows], const T* b,
+                                     Prefetcher (&ahead)[2], Vec (&sums)[Rows][Vectors]) {
+  Index k = 0, a_offset = 0;
+  do {
+    if constexpr (Steps == kTableOfA) a_offset = p.a.steps.table[k];
+    const T* b_row = Steps == kTableOfB ? b + p.b.steps.table[k] : b;
+    Vec from_b[Vectors];
+    for_tile<1, Vectors>([&](int, int j) { from_b[j] = load(b_row + j * kLanes); });
+    for_tile<Rows, Vectors>([&](int i, int j) { sums[i][j] += element(a[i] + a_offset) * from_b[j]; });
+    if constexpr (Steps != kTableOfA) a_offset += p.a.steps.stride;
+    if constexpr (Steps != kTableOfB) b += p.b.steps.stride;
+    // The narrower the tile, the fewer load slots it has to spare.
+    if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) ahead[0].fetch();
+    if constexpr (Vectors > 1 && kVectorBytes == kCacheLine && Steps != kTableOfB) ahead[1].fetch();
+  } while (++k < p.depth);
+}
+
+// A tile of one vector would load more than it multiplies. With two steps in alternate lanes, one load of `a`
+// serves both halves of the columns, and a second half that is empty costs nothing.
+template <Table Steps, int Halves, int Rows>
+CONVOLT_INLINE inline void sum_pairs(const Product& p, const T* (&a)[Rows], const T* b,
+                                     Prefetcher (&ahead)[2], Vec (&sums)[Rows][1]) {
+  Vec pairs[Rows][Halves] = {};
+  const auto add = [&](Vec even, Vec odd, auto from_a) CONVOLT_INLINE {
+    const Vec from_b[2] = {shuffle<[](int i) { return i / 2 + i % 2 * kLanes; }>(even, odd),
+                           shuffle<[](int i) { return (kLanes + i) / 2 + i % 2 * kLanes; }>(even, odd)};
+    for_tile<Rows, Halves>([&](int i, int j) { pairs[i][j] += from_a(a[i]) * from_b[j]; });
+  };
+  const auto alternate = [](T even, T odd) { return lane_numbers() & 1 ? splat(odd) : splat(even); };
+  const Index* table = p.a.steps.table;
+  Index offset = 0;
+  for (const T* const end = b + p.depth / 2 * 2 * kLanes; b < end; b = in_register(b + 2 * kLanes)) {
+    const Vec even = in_register(load(b)), odd = in_register(load(b + kLanes));
+    if (Steps == kTableOfA) offset = table[0];
+    if (Steps == kNoTable || __builtin_expect(table[1] == offset + 1, true)) {
+      offset = in_register(offset);
+      add(even, odd, [&](const T* row) { return splat_pair(row + offset); });
+    } else {
+      add(even, odd, [&](const T* row) { return alternate(element(row + offset), element(row + table[1])); });
+    }
+    if (Steps == kTableOfA)
+      table += 2;
+    else
+      offset += 2;
+    ahead[1].fetch();
+  }
+  if (p.depth % 2) {
+    offset = p.a.steps[p.depth - 1];
+    add(load(b), Vec{}, [&](const T* row) { return alternate(element(row + offset), 0); });
+  }
+  for_tile<Rows, 1>([&](int i, int) {
+    const Vec low = pairs[i][0], high = pairs[i][Halves - 1];
+    sums[i][0] =
+        shuffle<[](int j) { return 2 * j; }>(low, high) + shuffle<[](int j) { return 2 * j + 1; }>(low, high);
+  });
+}
+
+template <int Rows, int Vectors, Table Steps, int PairedHalves = 0>
 [[gnu::flatten]] void multiply_tiles(const Product& p, Range rows, Range columns, Prefetcher* prefetchers) {
   for (Index column = columns.first; column < columns.end(); column += Vectors * kLanes) {
     for (Index row = rows.first; row < rows.end(); row += Rows) {
       const T* a[Rows];
       for_tile<Rows, 1>([&](int i, int) { a[i] = p.a.data + p.a.rows[row + i]; });
       const T* b = p.b.data + column / kPanel * p.b.panel + column % kPanel;
-      const char *first = prefetchers[0].next, *second = prefetchers[1].next;
       if (p.c.ahead || (p.beta != 0 && p.depth >= kLongSum)) {
         const T* c = p.c.data + column + p.c.ahead;
         for_tile<Rows, Vectors>([&](int i, int j) { prefetch<1>(c + p.c.rows[row + i] + j * kLanes); });
       }
+      Prefetcher ahead[2] = {prefetchers[0], prefetchers[1]};
       Vec sums[Rows][Vectors] = {};
-      Index k = 0, a_offset = 0;
-      do {
-        if constexpr (Steps == kTableOfA) a_offset = p.a.steps.table[k];
-        const T* b_row = Steps == kTableOfB ? b + p.b.steps.table[k] : b;
-        Vec from_b[Vectors];
-        for_tile<1, Vectors>([&](int, int j) { from_b[j] = load(b_row + j * kLanes); });
-        for_tile<Rows, Vectors>([&](int i, int j) { sums[i][j] += element(a[i] + a_offset) * from_b[j]; });
-        if constexpr (Steps != kTableOfA) a_offset += p.a.steps.stride;
-        if constexpr (Steps != kTableOfB) b += p.b.steps.stride;
-        // The narrower the tile, the fewer load slots it has to spare.
-        if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) prefetch(first += prefetchers[0].step);
-        if constexpr (Vectors > 1 && kVectorBytes == kCacheLine && Steps != kTableOfB)
-          prefetch(second += prefetchers[1].step);
-      } while (++k < p.depth);
-      prefetchers[0].next = first + prefetchers[0].jump;
-      prefetchers[1].next = second + prefetchers[1].jump;
+      if constexpr (PairedHalves) {
+        sum_pairs<Steps, PairedHalves>(p, a, b, ahead, sums);
+      } else {
+        sum_steps<Steps>(p, a, b, ahead, sums);
+      }
+      for (int i = 0; i < 2; i++) prefetchers[i].next = ahead[i].next + ahead[i].jump;
       store_tile(p, sums, row, column);
     }
   }
@@ -78,16 +128,35 @@ template <int Rows, int Columns>
   const T* b[Columns];
   for_tile<1, Columns>([&](int, int j) { b[j] = d.b + d.b_rows[column + j]; });
   Vec sums[Rows][Columns] = {};
-  for_each_vector(d.depth, [&](Index k, Index n) CONVOLT_INLINE {
-    Vec from_a, from_b[Columns];
-    for_tile<1, Columns>([&](int, int j) { from_b[j] = in_register(load(b[j] + k, n)); });
+  for (Index run = 0; run < d.runs; run++) {
+    const Index a_run = d.a_runs[run], b_run = d.b_runs[run];
+    for_each_vector(d.depth, [&](Index k, Index n) CONVOLT_INLINE {
+      const Index a_offset = in_register(a_run + k), b_offset = in_register(b_run + k);
+      Vec from_a, from_b[Columns];
+      for_tile<1, Columns>([&](int, int j) { from_b[j] = in_register(load(b[j] + b_offset, n)); });
+      for_tile<Rows, Columns>([&](int i, int j) {
+        if (j == 0) from_a = in_register(load(a[i] + a_offset, n));
+        sums[i][j] += from_a * from_b[j];
+      });
+    });
+  }
+  // Both ways to add up the lanes give the same bits.
+  constexpr int kSquares = (Rows * Columns + kLanes / 2) / kLanes;
+  T totals[kSquares * kLanes + 1];
+  for_tile<kSquares, 1>([&](int first, int) {
+    Vec square[kLanes] = {};
     for_tile<Rows, Columns>([&](int i, int j) {
-      if (j == 0) from_a = in_register(load(a[i] + k, n));
-      sums[i][j] += from_a * from_b[j];
+      if ((i * Columns + j) / kLanes == first) square[(i * Columns + j) % kLanes] = sums[i][j];
+    });
+    store(totals + first * kLanes, sum_each(square));
+  });
+  for_tile<Rows, 1>([&](int i, int) {
+    T* const c = d.c + d.c_rows[row + i] + column * d.c_column;
+    for_tile<1, Columns>([&](int, int j) {
+      c[j * d.c_column] +=
+          i * Columns + j < kSquares * kLanes ? totals[i * Columns + j] : sum_lanes(sums[i][j]);
     });
   });
-  for_tile<Rows, Columns>(
-      [&](int i, int j) { d.c[(row + i) * d.c_row + (column + j) * d.c_column] += sum_lanes(sums[i][j]); });
 }
 
 // A table of `make.operator()<rows, vectors>()` for every tile, at [(vectors - 1) * Rows + rows - 1].
@@ -105,27 +174,36 @@ constexpr auto kTileKernels = tile_table<kNarrowTileRows>([]<int Rows, int Vecto
   return &multiply_tiles<std::min(Rows, tallest_tile(Vectors)), Vectors, Steps>;
 });
 
+template <Table Steps>
+constexpr auto kPairKernels = tile_table<kNarrowTileRows>([]<int Rows, int Halves> {
+  return &multiply_tiles < Rows, 1, Steps, kMachine.has_pairs() ? std::min(Halves, 2) : 0 > ;
+});
+
 constexpr int kDotRows = kTileRows - (kTileVectors < 4);
 constexpr auto kDotKernels =
     tile_table<kDotRows>([]<int Rows, int Columns> { return &add_dot_tile<Rows, Columns>; });
 
 // Rows are dealt evenly into tiles, so that no tile is too short to hide the latency of its sums.
 void multiply_columns(const Product& p, Range columns, Index vectors) {
-  const auto& kernels = p.a.steps.table   ? kTileKernels<kTableOfA>
+  const bool paired = kMachine.has_pairs() && p.in_pairs && p.b.steps.stride == kLanes &&
+                      (p.a.steps.table || p.a.steps.stride == 1);
+  const auto& kernels = paired            ? p.a.steps.table ? kPairKernels<kTableOfA> : kPairKernels<kNoTable>
+                        : p.a.steps.table ? kTileKernels<kTableOfA>
                         : p.b.steps.table ? kTileKernels<kTableOfB>
                                           : kTileKernels<kNoTable>;
-  const auto* kernel = &kernels[(vectors - 1) * kNarrowTileRows];
+  const auto* kernel = &kernels[(paired ? 2 * p.columns > kLanes : vectors - 1) * kNarrowTileRows];
   const Index tiles =
       vectors == kTileVectors ? ceil_div(p.rows, kTileRows) : ceil_div(p.rows, kNarrowTileRows);
   const Index height = p.rows / tiles, tall_rows = p.rows % tiles * (height + 1);
+  const Index depth = paired ? std::max<Index>(p.depth / 2, 1) : p.depth;
   Prefetcher prefetchers[2];
   for (int i = 0; i < 2; i++) {
     const auto [data, count, stride] = p.upcoming[i];
-    const Index turns = tiles * ceil_div(columns.count, vectors * kLanes) * (stride ? 1 : p.depth);
+    const Index turns = tiles * ceil_div(columns.count, vectors * kLanes) * (stride ? 1 : depth);
     const Index share = count ? std::min(kCacheLine, ceil_div(count * sizeof(T), turns)) : 0,
                 step = stride * Index(sizeof(T));
     prefetchers[i] = {reinterpret_cast<const char*>(count ? data : p.b.data) - step, stride ? step : share,
-                      stride ? share - p.depth * step : 0};
+                      stride ? share - depth * step : 0};
   }
   if (tall_rows) kernel[height](p, {0, tall_rows}, columns, prefetchers);
   kernel[height - 1](p, {tall_rows, p.rows - tall_rows}, columns, prefetchers);
@@ -165,12 +243,21 @@ void multiply_in_runs(Product p, Index run) {
 
 void add_dots(const Dots& d) {
   const Index row_tiles = ceil_div(d.rows, kDotRows), column_tiles = ceil_div(d.columns, kTileVectors);
-  for (Index j = 0; j < column_tiles; j++) {
-    const Range columns = share(d.columns, column_tiles, j);
+  const auto tile = [&](Range rows, Range columns) {
+    kDotKernels[(columns.count - 1) * kDotRows + rows.count - 1](d, rows.first, columns.first);
+  };
+  // The larger operand is read once.
+  bool by_rows = d.rows > d.columns;
+  if (by_rows) {
     for (Index i = 0; i < row_tiles; i++) {
       const Range rows = share(d.rows, row_tiles, i);
-      kDotKernels[(columns.count - 1) * kDotRows + rows.count - 1](d, rows.first, columns.first);
+      for (Index j = 0; j < column_tiles; j++) tile(rows, share(d.columns, column_tiles, j));
     }
+    return;
+  }
+  for (Index j = 0; j < column_tiles; j++) {
+    const Range columns = share(d.columns, column_tiles, j);
+    for (Index i = 0; i < row_tiles; i++) tile(share(d.rows, row_tiles, i), columns);
   }
 }
 

@@ -54,17 +54,22 @@ struct Product {
   T alpha = 1, beta = 0;
   const T *column_bias = nullptr, *row_bias = nullptr;
   bool relu = false;
+  bool in_pairs = false;  // one vector of columns may take two steps at a time, which changes bits
   Upcoming upcoming[2] = {};
 };
 
 // Moves an operand on by `count` steps.
+inline void skip(const T*& data, Offsets& steps, Index count) {
+  if (steps.table) {
+    steps.table += count;
+  } else {
+    data += count * steps.stride;
+  }
+}
+
 template <class Operand>
 void skip_steps(Operand& operand, Index count) {
-  if (operand.steps.table) {
-    operand.steps.table += count;
-  } else {
-    operand.data += count * operand.steps.stride;
-  }
+  skip(operand.data, operand.steps, count);
 }
 
 void multiply(const Product& product);
@@ -72,7 +77,8 @@ void multiply(const Product& product);
 // The same in runs of `run` steps, each summed from zero. That keeps `b` in cache and long sums accurate.
 void multiply_in_runs(Product product, Index run);
 
-// c[i * c_row + j * c_column] += sum over k of a[a_rows[i] + k] * b[b_rows[j] + k], with vectors along k.
+// c[c_rows[i] + j * c_column] += sum over r and k of a[a_rows[i] + a_runs[r] + k] * b[b_rows[j] + b_runs[r] +
+// k], with vectors along k.
 struct Dots {
   Index rows, columns, depth;
   const T* a;
@@ -80,7 +86,10 @@ struct Dots {
   const T* b;
   Offsets b_rows;
   T* c;
-  Index c_row, c_column;
+  Offsets c_rows;
+  Index c_column;
+  Index runs = 1;
+  Offsets a_runs = {}, b_runs = {};
 };
 
 void add_dots(const Dots& dots);

@@ -10,14 +10,22 @@ namespace convolt::CONVOLT_TARGET {
 namespace {
 
 // Where the taps of a slab's planes start: [channel][tap].
-struct TapOffsets : Scratch<Index> {
+struct TapOffsets {
+  const Index taps;
+  Scratch<Index> table;
+  Offsets offsets;
+
   TapOffsets(const Slab& slab, Index channels, Index plane)
-      : Scratch(channels * slab.row_axis.taps * slab.column_axis.taps) {
-    Index* next = data();
+      : taps(slab.row_axis.taps * slab.column_axis.taps),
+        table(taps > 1 ? channels * taps : 0),
+        offsets(plane) {
+    if (taps == 1) return;
+    Index* next = table;
+    offsets = next;
     for (Index i = 0; i < slab.row_axis.taps; i++) {
       for (Index j = 0; j < slab.column_axis.taps; j++) *next++ = slab.row_tap(i) + slab.column_tap(j);
     }
-    for (Index i = 0, taps = next - data(); i < (channels - 1) * taps; i++) next[i] = data()[i] + plane;
+    for (Index i = 0; i < (channels - 1) * taps; i++) next[i] = table[i] + plane;
   }
 };
 
@@ -70,20 +78,19 @@ class PlanarInputs {
 };
 
 // What an image of the next block reads of each plane, from `channel` on, if that is about one run.
-Upcoming next_inputs(const ConvTask& task, Index image, Index channel) {
-  if (task.conv.taps() > 1 || image >= task.next.images.count) return {};
-  const View<const T> x = task.conv.inputs_of(task.next).of(task.conv.x, {channel, 1});
+Upcoming next_inputs(const Conv<T>& conv, const Block& next, Index image, Index channel) {
+  if (image >= next.images.count) return {};
+  const View<const T> x = conv.inputs_of(next).of(conv.x, {channel, 1});
   const Index span = (x.size[kH] - 1) * x.stride[kH] + x.size[kW],
-              pixels = task.next.rows.count * task.next.columns.count;
+              pixels = next.rows.count * next.columns.count;
   if (x.stride[kW] != 1 || span <= 0 || span > 4 * pixels) return {};
   return {x.at(image, 0), span + kLine, x.stride[kC]};
 }
 
 // The product for few pixels and many filters, which may come from memory. It takes some filters at a time
-// and fetches the next.
-void multiply_by_filters(const Product& whole) {
-  const Index depth = whole.depth, odd = odd_pixels(whole.columns, depth, kMachine),
-              columns = whole.columns - odd;
+// and fetches the next. The last `odd` pixels get vectors along their sums.
+void multiply_by_filters(const Product& whole, Index odd) {
+  const Index depth = whole.depth, columns = whole.columns - odd;
   const Scratch<T> inputs(odd * depth);
   for (Index i = 0; i < odd; i++) {
     for (Index k = 0; k < depth; k++) inputs[i * depth + k] = whole.b.data[whole.b.steps[k] + columns + i];
@@ -120,14 +127,10 @@ void multiply_by_filters(const Product& whole) {
 
 // `packed` holds the filters in C order.
 void planar_task(const ConvTask& task) {
-  const auto& [conv, plan, packed, block, channels, next] = task;
+  const auto& [conv, plan, packed, block, channels, number] = task;
   const Slab slab(conv.rows, conv.columns, block, plan.unfolded);
   const Index depth = conv.taps() * conv.in_channels;
   const Range in = channels.groups.times(conv.in_channels);
-  const PlanarInputs inputs(conv, conv.x.slice(kC, in), slab,
-                            plan.streams_filters ? odd_pixels(block.pixels(), depth, kMachine) : 0);
-  const TapOffsets steps(slab, conv.in_channels, inputs.plane);
-
   const Range out = channels.outputs(conv.out_channels);
   const View<T> y = block.of(conv.y, out);
   const bool in_place = !conv.epilogue.pool && lies_like(slab, y);
@@ -135,20 +138,24 @@ void planar_task(const ConvTask& task) {
   const Scratch<T> outputs(in_place ? 0 : out.count * out_plane);
   const View<T> results = in_place ? y : like_slab(slab, outputs, out.count, out_plane);
 
-  const Index images = images_a_run(slab, in_place);
+  const Index images = images_a_run(slab, in_place), cells = cells_spanned(slab, images);
+  const Index odd = plan.streams_filters ? odd_pixels(cells, depth, kMachine) : 0;
+  const PlanarInputs inputs(conv, conv.x.slice(kC, in), slab, odd);
+  const TapOffsets steps(slab, conv.in_channels, inputs.plane);
+  const Block next = conv.taps() == 1 ? task.next() : Block{};
   for (Index g = 0; g < channels.groups.count; g++) {
     const Index k = g * channels.out.count;
     for (Index image = 0; image < block.images.count; image += images) {
       const Product::Left filters{packed + (out.first + k) * depth, depth, 1};
       const Product::Right planes{inputs.data + g * conv.in_channels * inputs.plane + slab.cell(image, 0, 0),
-                                  conv.taps() == 1 ? Offsets(inputs.plane) : steps.data()};
+                                  steps.offsets};
       const Product::Result sums{results.at(image, k), results.stride[kC],
                                  in_place && waits_for_stores(conv) ? 2 * kPanel : 0};
-      Product product{channels.out.count, cells_spanned(slab, images), depth, filters, planes, sums};
+      Product product{channels.out.count, cells, depth, filters, planes, sums};
       product.row_bias = conv.bias ? conv.bias + out.first + k : nullptr;
       product.relu = early_relu(conv);
-      product.upcoming[0] = next_inputs(task, image, in.first + g * conv.in_channels);
-      plan.streams_filters ? multiply_by_filters(product) : multiply_in_runs(product, kDepthRun);
+      product.upcoming[0] = next_inputs(conv, next, image, in.first + g * conv.in_channels);
+      plan.streams_filters ? multiply_by_filters(product, odd) : multiply_in_runs(product, kDepthRun);
     }
   }
   finish(conv, block, out.first, results);
@@ -184,7 +191,7 @@ void planar_round(const GradientRound& round) {
           const Index k = g * channels.out.count;
           add_dots({rows, channels.out.count, run.count,
                     inputs.data + g * p.in_channels * inputs.plane + slab.cell(image, 0, run.first),
-                    taps.data(), grads.at(image, k) + run.first, grads.stride[kC], sums + k, out.count, 1});
+                    taps.offsets, grads.at(image, k) + run.first, grads.stride[kC], sums + k, out.count, 1});
         }
       });
       round.add_bias(View<const T>{grads.at(image, 0), {1, out.count, 1, cells}, {0, grads.stride[kC], 0, 1}},

@@ -66,11 +66,12 @@ bool evenly_spaced_planes(const View<Element>& array) {
          (!array.channels_adjacent() && array.stride[kN] == array.size[kC] * array.stride[kC]);
 }
 
+enum class Pooling { kValues, kValuesAndIndices, kAverageGrad };
+
 // Runs `body(task)` in parallel. The axes need only bound the reach of a block.
 template <class Body>
-void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& columns, bool always_staged,
-                 bool with_indices, Body body) {
-  const bool cold = outgrows_caches(x.count() * sizeof(T) * (with_indices ? 2 : 1));
+void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& columns, Pooling kind, Body body) {
+  const bool cold = outgrows_caches(x.count() * sizeof(T) * (kind == Pooling::kValuesAndIndices ? 2 : 1));
   if (evenly_spaced_planes(x) && evenly_spaced_planes(y))
     x = planes_as_channels(x), y = planes_as_channels(y);
   const bool along_width = x.stride[kW] == 1 && y.stride[kW] == 1 && y.size[kW] >= kLanes / 4 &&
@@ -81,11 +82,11 @@ void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& colum
                              double(rows.taps * columns.taps + 2) * 3);
   const ConvShape shape{y.size[kN], y.size[kC], 1, 1, rows, columns};
   const bool transposes = !x.channels_adjacent() || !y.channels_adjacent();
-  plan.staged = always_staged || transposes;
+  plan.staged = kind == Pooling::kAverageGrad || transposes;
   if (along_width) {
     cut_planewise(plan, shape, kTogether);
   } else {
-    cut_channelwise(plan, shape, transposes ? 1 : 0, 1, plan.threads, kMachine);
+    cut_channelwise(plan, shape, transposes ? 1 : kWholePixels, 1, plan.threads, kMachine);
   }
   spread(plan, plan.groups, plan.blocks.count());
   const Index blocks = plan.blocks.count();
@@ -230,7 +231,8 @@ bool scatter_gradients(const View<const T>& grad_y, const View<const std::int64_
 }  // namespace
 
 void max_pool(const MaxPool<T>& pool) {
-  run_pooling(pool.x, pool.y, pool.rows, pool.columns, false, pool.indices, [&](const PoolTask& task) {
+  const Pooling kind = pool.indices ? Pooling::kValuesAndIndices : Pooling::kValues;
+  run_pooling(pool.x, pool.y, pool.rows, pool.columns, kind, [&](const PoolTask& task) {
     const Windows rows = tap_windows(pool.rows, task.block.rows),
                   columns = tap_windows(pool.columns, task.block.columns);
     if (!pool.indices) {
@@ -289,7 +291,7 @@ bool max_pool_grad(const View<const T>& grad_y, const View<const std::int64_t>& 
 void avg_pool(const AvgPool<T>& pool) {
   const Axis down = bounding_axis(pool.rows, pool.x.size[kH], pool.y.size[kH]);
   const Axis across = bounding_axis(pool.columns, pool.x.size[kW], pool.y.size[kW]);
-  run_pooling(pool.x, pool.y, down, across, false, false, [&](const PoolTask& task) {
+  run_pooling(pool.x, pool.y, down, across, Pooling::kValues, [&](const PoolTask& task) {
     const Windows rows = span_windows(pool.rows, task.block.rows),
                   columns = span_windows(pool.columns, task.block.columns);
     sum_windows(task, task.inputs(rows, columns), rows, columns, pool.rows + task.block.rows.first,
@@ -305,7 +307,7 @@ void avg_pool_grad(const AvgPool<T>& pool) {
   invert_spans(pool.columns, outputs[kW], inputs[kW], column_spans);
   const Axis down = bounding_axis(row_spans, outputs[kH], inputs[kH]),
              across = bounding_axis(column_spans, outputs[kW], inputs[kW]);
-  run_pooling(pool.x, pool.y, down, across, true, false, [&](const PoolTask& task) {
+  run_pooling(pool.x, pool.y, down, across, Pooling::kAverageGrad, [&](const PoolTask& task) {
     const Windows rows = span_windows(row_spans, task.block.rows),
                   columns = span_windows(column_spans, task.block.columns);
     const View<const T> grads = task.inputs(rows, columns);

@@ -82,7 +82,7 @@ void multiply_pixels(const View<const T>& x, const T* filters, const TapList& li
 }
 
 void scatter_group(const ConvTask& task, Index group) {
-  const auto& [conv, plan, packed, block, channels, next] = task;
+  const auto& [conv, plan, packed, block, channels, number] = task;
   const Range out{group * conv.out_channels + channels.out.first, channels.out.count};
   View<const T> filters = conv.filters.group(group).slice(kN, channels.out);
   const bool reorders = plan.dots && !filters.channels_adjacent();

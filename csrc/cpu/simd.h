@@ -60,6 +60,19 @@ inline Vec splat(T x) { return x - Vec{}; }
 inline Vec load(const T* p) { return *reinterpret_cast<const UnalignedVec*>(p); }
 inline void store(T* p, Vec v) { *reinterpret_cast<UnalignedVec*>(p) = v; }
 
+// Two adjacent elements, again and again.
+inline Vec splat_pair(const T* p) {
+#if defined(__AVX512F__) && CONVOLT_BITS == 32
+  return Vec(_mm512_maskz_broadcastq_epi64(-1, _mm_loadu_si64(p)));
+#elif defined(__AVX512F__)
+  return Vec(_mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(p))));
+#else
+  Vec v;
+  for (int i = 0; i < kLanes; i++) v[i] = element(p + i % 2);
+  return v;
+#endif
+}
+
 // As many elements as fill a vector of doubles.
 constexpr Index kDoubleLanes = kVectorBytes / sizeof(double);
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));

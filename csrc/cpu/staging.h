@@ -15,10 +15,19 @@ void load_planes(const View<const T>& x, const Slab& slab, Index plane, T* to);
 // The offsets of an array's pixels in C order. Fills `table` unless they are evenly spaced.
 Offsets pixel_offsets(const Shape& size, const Shape& stride, Index* table);
 
-// The memory of an array, if it is one piece.
+// The memory from an array's first element to its last, unless most of that belongs to others.
 inline Upcoming in_one_piece(const View<const T>& array) {
-  const Loops loops = merged_loops(array.size, array.stride, array.stride);
-  return {array.data, loops[0].from == 1 && loops[1].count == 1 ? array.count() : 0};
+  Index span = 1;
+  for (const Dim dim : {kN, kC, kH, kW}) span += (array.size[dim] - 1) * std::abs(array.stride[dim]);
+  const bool forwards = std::ranges::min(array.stride) >= 0;
+  return {array.data, forwards && span <= 2 * array.count() ? span : 0};
+}
+
+// What a task fetches of a block for some of its channels: those, or their share if the others lie between.
+inline Upcoming share_of(const Block& block, const View<const T>& array, Range channels) {
+  const Index all = array.size[kC];
+  if (!array.channels_adjacent()) return in_one_piece(block.of(array, channels));
+  return in_one_piece(block.of(array, {0, all})).part(channels, all);
 }
 
 // An array with adjacent channels: the array itself if they are, else scratch of its size.

@@ -80,21 +80,26 @@ class Patch {
   const Index weight_across_, input_along_, input_across_, output_along_, output_across_;  // strides
 };
 
-// Rows of memory that later strips will need. A burst of prefetches would stall, so a few lines share them.
+constexpr Index kShares = 3;  // lines that share what a visit fetches: a burst of prefetches would stall
+
+// Rows of memory that later strips will need.
+template <int Rows>
 struct Ahead {
-  static constexpr Index kShares = 3;
+  const T* data;
+  Index row_stride, count;  // which may be 0
 
-  const T* data;  // or null
-  Index row_stride;
+  // Memory in one piece, of which the next visit takes the next part.
+  static Ahead in_order(const T* data, Index count) {
+    return {data, ceil_div(count, Rows), ceil_div(count, Rows)};
+  }
+  void advance() { data += Rows * count; }
 
-  template <int Stride>
   CONVOLT_INLINE void fetch(Index share) const {
-    constexpr Index kCount = ceil_div(kStrip * Stride * kLanes, kShares);
-    const T* row = data + share * kCount;
-    CONVOLT_UNROLL
-    for (int i = 0; i < kStrips * Stride; i++, row = in_register(row + row_stride)) {
+    const Index part = std::size_t(count + kShares - 1) / kShares;
+    for (const T *cell = data + share * part, *end = cell + part; cell < end; cell += kLine) {
+      const T* row = cell;
       CONVOLT_UNROLL
-      for (Index j = 0; j < kCount; j += kLine) prefetch(row + j);
+      for (int i = 0; i < Rows; i++, row = in_register(row + row_stride)) prefetch(row);
     }
   }
 };
@@ -109,7 +114,8 @@ struct Visit {
   const T* x;
   Element* y;     // the outputs, or their gradients
   Index channel;  // of `y`
-  Ahead x_ahead, y_ahead;
+  Ahead<kStrips * Stride> x_ahead;
+  Ahead<kStrips> y_ahead;
   Lanes x_lanes = {};  // unless kOfPlane
   Index y_lanes = 0;
   IntVec leaders = {};  // kOfGroups: for each lane, the lane of its group's first input
@@ -138,7 +144,7 @@ struct Visit {
   CONVOLT_INLINE void for_each_line(Body body) const {
     const T* const corner = x + strips.input;
     for (const Line *line = strips.lines, *end = strips.end; line < end; line++) {
-      if (const Index number = line - strips.lines; number < Ahead::kShares) fetch(number);
+      if (const Index number = line - strips.lines; number < kShares) fetch(number);
       const auto run = [&]<int Taps>() CONVOLT_INLINE {
         body.template operator()<Taps>(line->weight, [&](auto use) CONVOLT_INLINE {
           CONVOLT_UNROLL
@@ -158,13 +164,13 @@ struct Visit {
         run.template operator()<7>();
       }
     }
-    for (Index number = strips.end - strips.lines; number < Ahead::kShares; number++) fetch(number);
+    for (Index number = strips.end - strips.lines; number < kShares; number++) fetch(number);
   }
 
  private:
   CONVOLT_INLINE void fetch(Index share) const {
-    if (x_ahead.data) x_ahead.fetch<Stride>(share);
-    if (y_ahead.data) y_ahead.fetch<1>(share);
+    x_ahead.fetch(share);
+    y_ahead.fetch(share);
   }
 
   template <int Taps, class Use>

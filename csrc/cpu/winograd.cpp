@@ -127,6 +127,7 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
   const auto filters_of = [&](Index place) { return filters + order[place].number * (cell + kLine); };
   Product product{inputs.tiles,     width,           chunk.in.count, {nullptr, inputs.pitch, 1},
                   {nullptr, width}, {nullptr, width}};
+  product.in_pairs = true;
   for (Index i = 0; i < terms; i++) {
     product.a.data = inputs_of(i);
     product.b.data = filters_of(i);
