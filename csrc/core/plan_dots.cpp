@@ -12,13 +12,12 @@ constexpr Index kDotPixels = 256, kDotFilters = 256;  // of a task, whose sums s
 bool Planner::takes_dots() const { return !gradient && !layouts.planar_x && taps() <= 256 * kDepthRun; }
 
 Choice Planner::dots() const {
-  constexpr double kProductOfVectors = 0.55;
-  constexpr double kWindowLoad = 1;    // a vector of inputs, for each register tile
-  constexpr double kUnaligned = 1.3;   // the factor for loads that take two cache lines
+  constexpr double kWindowLoad = 0.4;  // a vector of inputs, for each register tile
+  constexpr double kUnaligned = 1.2;   // the factor for loads that take two cache lines
   constexpr double kWindowRun = 1.5;   // starting a run, for each pixel of a register tile
-  constexpr double kLaneSum = 5;       // adding up the lanes of an output
+  constexpr double kLaneSum = 6.3;     // adding up the lanes of an output
   constexpr double kBand = 400;        // setting up outputs that have the same live taps
-  constexpr double kFilterLoad = 1.5;  // a vector of filters, for each band
+  constexpr double kFilterLoad = 1.3;  // a vector of filters, for each band
   constexpr double kFarFilter = 2;     // more for each register tile, if the weights are many
   const bool by_rows = groups == 1 && columns.dilation == 1;
   const double live = double(taps()) * rows.live_share() * columns.live_share(),
@@ -28,7 +27,7 @@ Choice Planner::dots() const {
   const double filters = double(out_channels),
                tiles = double(ceil_div(out_channels, machine.panel / machine.lanes));
   const double step =
-      (filters * kProductOfVectors + tiles * kWindowLoad) * (in_channels % machine.lanes ? kUnaligned : 1);
+      (filters * kMultiply + tiles * kWindowLoad) * (in_channels % machine.lanes ? kUnaligned : 1);
   const double pixel = steps * (step + many_weights() * filters * kFarFilter / 6) +
                        runs * tiles * kWindowRun + filters * kLaneSum +
                        (layouts.planar_y ? staging(out_channels, true, false) : 0);

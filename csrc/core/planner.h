@@ -104,7 +104,7 @@ struct Planner : ConvShape {
   double multiply(bool adjacent) const {
     constexpr double kLone = 0.51;
     constexpr double kPaired = 1.2;
-    constexpr double kPairedHalf = 0.9;
+    constexpr double kPairedHalf = 1;
     if (adjacent && !gradient && machine.has_pairs() && out_channels <= machine.lanes)
       return (2 * out_channels > machine.lanes ? kPaired : kPairedHalf) * kMultiply;
     const bool lone = ceil_div(out_channels, machine.lanes) % (machine.panel / machine.lanes) == 1;
@@ -113,7 +113,7 @@ struct Planner : ConvShape {
 
   // What a copy of one pixel waits for its inputs, which are less and less in cache as they grow.
   double cold_inputs() const {
-    constexpr double kColdInput = 5;
+    constexpr double kColdInput = 4.2;
     const double bytes =
         double(images * rows.inputs * columns.inputs) * double(groups * in_channels * machine.element_bytes);
     return std::min(bytes / double(16 * l2_cache_bytes()), 1.0) * double(in_channels) /

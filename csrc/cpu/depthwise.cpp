@@ -92,33 +92,33 @@ template <int Stride, Vectors Kind, class Element, class Kernel>
   const Index together = kLanes / std::max(in, out);
   const IntVec leaders = lane_numbers() / Int(out) * Int(in);
   // Each vector of channels fetches a share of the rows that `later` strips are the first to read. Where
-  // strips are few or do not follow one another, it takes the next part of the memory, a row of strips ahead.
+  // strips are few or do not follow one another, it takes the next part of the memory instead.
   const bool in_order = y.size[kW] <= 2 * kStrip || shape.rows.stride != Stride || steps.cell != x.stride[kW];
   const Index reach = shape.rows.reach({0, kStrips}).count,
               fresh_rows = (reach - kStrips * Stride) * x.stride[kH];
-  const auto part = [&](const auto& array, Index span, Index rows, bool wanted) {
+  const auto part = [&](const auto& array, Index span, Index rows) {
     const Index visits = std::ssize(list) * ceil_div(y.size[kC], together * out);
     const Index all = std::min(array.size[kH] * array.stride[kH], span + rows * array.stride[kH]);
-    // Rows may run backwards, or lie far apart.
-    return wanted ? std::clamp<Index>(all / visits + 1, 0, 16 * kStrips * kStrip * kLanes) : 0;
+    return std::clamp<Index>(all / visits, 1,
+                             16 * Ahead<1>::kAll);  // rows may run backwards, or lie far apart
   };
-  const Index x_part = part(x, list.back().input - list[0].input, kStrips * shape.rows.stride,
-                            fetch != Prefetch::kNothing),
-              y_part = part(y, list.back().output - list[0].output, kStrips, fetch == Prefetch::kBoth);
+  const Index x_part = in_order ? part(x, list.back().input - list[0].input, kStrips * shape.rows.stride) : 1,
+              y_part = in_order ? part(y, list.back().output - list[0].output, kStrips) : 1;
+  Ahead<Stride> x_ahead{nullptr, fetch != Prefetch::kNothing ? ceil_div(x_part, Ahead<Stride>::kAll) : 0};
+  Ahead<1> y_ahead{nullptr, fetch == Prefetch::kBoth};
+  if (!in_order) x_ahead.row_stride = x.stride[kH], y_ahead.row_stride = y.stride[kH];
+  const Index x_step = in_order ? x_part : together * in * kStrip * Stride,
+              y_step = in_order ? y_part : together * out * kStrip;
   for (Index n = 0; n < x.size[kN]; n++) {
-    auto x_ahead = Ahead<kStrips * Stride>::in_order(
-        x.at(n, 0, std::min(reach, x.size[kH])) + std::max<Index>(list[0].input, 0) + kAheadOfRow, x_part);
-    auto y_ahead = Ahead<kStrips>::in_order(
-        y.at(n, 0, std::min<Index>(kStrips, y.size[kH])) + list[0].output + kAheadOfRow, y_part);
+    x_ahead.data = x.at(n, 0, std::min(reach, x.size[kH])) + std::max<Index>(list[0].input, 0) + kAheadOfRow;
+    y_ahead.data = y.at(n, 0, std::min<Index>(kStrips, y.size[kH])) + list[0].output + kAheadOfRow;
     for (const Strips& strips : list) {
-      const Strips& later = *std::min(&strips + 2 / Stride, &list.back());
+      if (const Strips& later = *std::min(&strips + 2 / Stride, &list.back()); !in_order) {
+        x_ahead.data = x.at(n, 0) + later.input + fresh_rows;
+        y_ahead.data = y.at(n, 0) + later.output;
+      }
       for (Index c = 0, k = 0; k < y.size[kC];
-           c += together * in, k += together * out, x_ahead.advance(), y_ahead.advance()) {
-        if (!in_order) {
-          x_ahead = {x.at(n, 0) + later.input + fresh_rows + c * kStrip * Stride, x.stride[kH],
-                     x_part ? kStrip * Stride * kLanes : 0};
-          y_ahead = {y.at(n, 0) + later.output + k * kStrip, y.stride[kH], y_part ? kStrip * kLanes : 0};
-        }
+           c += together * in, k += together * out, x_ahead.data += x_step, y_ahead.data += y_step) {
         kernel(
             Visit<Stride, Kind, Element>{.strips = strips,
                                          .steps = steps,
@@ -145,11 +145,8 @@ template <int Stride, class Element, class Kernel>
     for (Index k = 0; k < out.count; k++) {
       const T* const plane = x.at(n, group * shape.in_channels);
       if (++place == shape.out_channels) place = 0, group++;
-      auto x_ahead = Ahead<kStrips * Stride>::in_order(
-          plane + list[0].input + kStrip * Stride * x.stride[kH] + kAheadOfRow,
-          kStrips * kStrip * Stride * Stride * kLanes);
-      auto y_ahead = Ahead<kStrips>::in_order(
-          y.at(n, k) + list[0].output + kStrip * y.stride[kH] + kAheadOfRow, kStrips * kStrip * kLanes);
+      Ahead<Stride> x_ahead{plane + list[0].input + kStrip * Stride * x.stride[kH] + kAheadOfRow};
+      Ahead<1> y_ahead{y.at(n, k) + list[0].output + kStrip * y.stride[kH] + kAheadOfRow};
       for (const Strips& strips : list) {
         kernel(Visit<Stride, kOfColumns, Element>{strips, steps, plane, y.at(n, k), k, x_ahead, y_ahead});
         x_ahead.data += strips.count * strips.width * Stride * Stride;

@@ -82,24 +82,23 @@ class Patch {
 
 constexpr Index kShares = 3;  // lines that share what a visit fetches: a burst of prefetches would stall
 
-// Rows of memory that later strips will need.
-template <int Rows>
+// Rows of memory that later strips will need: as much as one visit reads, or several `times` that.
+template <int Stride>
 struct Ahead {
-  const T* data;
-  Index row_stride, count;  // which may be 0
+  static constexpr Index kRow = kStrip * Stride * kLanes, kAll = kStrips * Stride * kRow;
 
-  // Memory in one piece, of which the next visit takes the next part.
-  static Ahead in_order(const T* data, Index count) {
-    return {data, ceil_div(count, Rows), ceil_div(count, Rows)};
-  }
-  void advance() { data += Rows * count; }
+  const T* data;
+  Index times = 1, row_stride = kRow;
 
   CONVOLT_INLINE void fetch(Index share) const {
-    const Index part = std::size_t(count + kShares - 1) / kShares;
-    for (const T *cell = data + share * part, *end = cell + part; cell < end; cell += kLine) {
-      const T* row = cell;
+    constexpr Index kCount = ceil_div(kRow, kShares);
+    const T* row = data + share * kCount;
+    for (Index left = times; left; left--) {
       CONVOLT_UNROLL
-      for (int i = 0; i < Rows; i++, row = in_register(row + row_stride)) prefetch(row);
+      for (int i = 0; i < kStrips * Stride; i++, row = in_register(row + row_stride)) {
+        CONVOLT_UNROLL
+        for (Index j = 0; j < kCount; j += kLine) prefetch(row + j);
+      }
     }
   }
 };
@@ -114,8 +113,8 @@ struct Visit {
   const T* x;
   Element* y;     // the outputs, or their gradients
   Index channel;  // of `y`
-  Ahead<kStrips * Stride> x_ahead;
-  Ahead<kStrips> y_ahead;
+  Ahead<Stride> x_ahead;
+  Ahead<1> y_ahead;
   Lanes x_lanes = {};  // unless kOfPlane
   Index y_lanes = 0;
   IntVec leaders = {};  // kOfGroups: for each lane, the lane of its group's first input
