@@ -121,7 +121,9 @@ struct Tiled : Planner {
 
   // Chooses the schedule for the plan's schemes.
   void cost() const {
-    plan.shared = gradient && tiles() > 3 * kOwnTiles && filter_bytes() <= double(4 * l2_cache_bytes());
+    // The sums may take four times the second-level cache in float32, and twice that in float64.
+    plan.shared = gradient && tiles() > 3 * kOwnTiles &&
+                  filter_bytes() <= double(machine.element_bytes * l2_cache_bytes());
     plan.cycles = cycles();
     if (gradient) return;
     plan.shared = true;
