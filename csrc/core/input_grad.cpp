@@ -49,16 +49,31 @@ void fill_margins(Conv<T>& whole) {
   }
 }
 
-// Computes the rows `cells` of the input gradient, which are all that `band.y` holds.
 template <class T>
-void run_phases(const Conv<T>& band, Range cells, const std::vector<Phase>& rows,
-                const std::vector<Phase>& columns, Algorithm algorithm) {
+void run_phases(const Conv<T>& band, const std::vector<Phase>& rows, const std::vector<Phase>& columns,
+                Algorithm algorithm) {
   if (leaves_gaps(band.rows, rows) || leaves_gaps(band.columns, columns)) fill(band);
   for (const Phase& row : rows) {
-    if (row.first >= cells.count) continue;
-    for (const Phase& column : columns)
-      run(phase_conv(band, row.within(cells, band.rows.stride), column), algorithm);
+    for (const Phase& column : columns) run(phase_conv(band, row, column), algorithm);
   }
+}
+
+// The problem of some images, groups and rows of the input gradient, with just the part of `grad_y` it reads.
+template <class T>
+Conv<T> band_of(const Conv<T>& whole, Range images, Range groups, Range cells) {
+  const Axis& axis = whole.rows;
+  const Index span = (axis.taps - 1) * axis.dilation;
+  const Range outputs =
+      inside(axis.source(0) + span - cells.first, axis.stride, axis.outputs, cells.count + span);
+  Conv<T> band =
+      whole.writing(whole.y.slice(kN, images).slice(kC, groups.times(whole.in_channels)).slice(kH, cells));
+  band.x = whole.x.slice(kN, images).slice(kC, groups.times(whole.out_channels)).slice(kH, outputs);
+  band.rows.inputs = cells.count, band.rows.outputs = outputs.count;
+  band.rows.pad += cells.first - outputs.first * axis.stride;
+  band.groups = groups.count;
+  band.filters.first = whole.filters.group(groups.first);
+  if (band.bias) band.bias += groups.first * whole.in_channels;
+  return band;
 }
 
 // Whether it is above all `grad_y`, which each phase reads again, that a band should keep in cache.
@@ -74,10 +89,19 @@ void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::
                Algorithm algorithm) {
   const View<T>& all = whole.y;
   const Index stride = whole.rows.stride, channels = whole.in_channels, lanes = kernels<T>().machine.lanes;
+  // Planes are turned channels-last once for all phases: both arrays if their rows would be short or widely
+  // spaced, and `grad_y` if each phase has next to nothing to do with each of its many planes.
+  const bool ragged =
+      all.size[kW] < lanes || (whole.columns.stride > 2 && !leaves_gaps(whole.columns, columns));
+  const bool turns_y =
+      planar(all) && all.size[kC] >= lanes && ragged && !whole.epilogue.add && !whole.epilogue.gate;
+  const bool turns_x =
+      planar(whole.x) && whole.x.size[kC] >= lanes &&
+      (turns_y || (whole.out_channels >= 128 * channels && rows.size() * columns.size() > 1));
   // Bands of narrow groups' planes keep their rows long. The blocks' rows count sets of groups.
-  const bool by_planes = planar(all) && channels < lanes / 2;
-  const Index groups = by_planes ? 1 : whole.groups;
-  const Index row = rereads(whole) ? whole.out_channels * whole.columns.outputs / stride : 0;
+  const bool by_planes = planar(all) && channels < lanes / 2 && !turns_y;
+  const Index groups = by_planes && !turns_x ? 1 : whole.groups;
+  const Index row = rereads(whole) || turns_x ? whole.out_channels * whole.columns.outputs / stride : 0;
   const Index band_rows =
       std::max(kBandElements / (groups * std::max(row, channels * all.size[kW])), 2 * whole.rows.taps);
   const Blocks bands(whole.images, {whole.groups, groups}, {all.size[kH], stride}, band_rows / stride, 1, 2);
@@ -86,23 +110,26 @@ void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::
                            whole.groups % lanes == 0 && !leaves_gaps(whole.rows, rows) &&
                            !leaves_gaps(whole.columns, columns);
   // Too few bands for the threads leave them to the phases.
-  const int threads = threads_for(double(all.count()));
+  const int threads = threads_for(double(all.count() + whole.x.count()));
   parallel_for(bands.count(), bands.count() < threads ? 1 : threads, [&](Index i) {
-    const auto [images, some, cells] = bands[i];
-    const View<T> target = all.slice(kN, images).slice(kC, some.times(channels)).slice(kH, cells);
-    Conv<T> band = whole.writing(target);
-    band.x = whole.x.slice(kN, images).slice(kC, some.times(whole.out_channels));
-    band.groups = some.count;
-    band.filters.first = whole.filters.group(some.first);
-    if (band.bias) band.bias += some.first * channels;
-    const bool staged = whole.past_caches && !whole_lines && target.count() <= 4 * kBandElements;
+    Conv<T> band = band_of(whole, bands[i].images, bands[i].rows, bands[i].columns);
+    const bool turned = turns_x && band.x.count() <= 4 * kBandElements;
+    const Scratch<T> pixels(turned ? band.x.count() : 0);
+    if (turned) {
+      const View<T> copy = pixel_major(pixels.data(), band.x.size, band.x.size[kC]);
+      kernels<T>().copy(band.x, copy, false);
+      band.x = copy;
+    }
+    const View<T> target = band.y;
+    const bool staged =
+        (turns_y || (whole.past_caches && !whole_lines)) && target.count() <= 4 * kBandElements;
     const Scratch<T> buffer(staged ? target.count() : 0);
     if (staged)
       band.y = by_planes ? c_ordered(buffer.data(), target.size)
                          : pixel_major(buffer.data(), target.size, target.size[kC]);
     band.past_caches &= whole_lines;
-    run_phases(band, cells, rows, columns, algorithm);
-    if (staged) kernels<T>().copy(band.y, target, true);
+    run_phases(band, phases(band.rows), columns, algorithm);
+    if (staged) kernels<T>().copy(band.y, target, whole.past_caches);
   });
 }
 
@@ -140,7 +167,7 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
   if (strided && whole.weights() * (rereads(whole) ? 2 : 8) < kBandElements) {
     run_bands(whole, rows, columns, algorithm);
   } else {
-    run_phases(whole, {0, whole.y.size[kH]}, rows, columns, algorithm);
+    run_phases(whole, rows, columns, algorithm);
   }
 
   // The zeros around `grad_y` are no part of the problem, and must not turn an infinite weight into NaN. Such

@@ -12,14 +12,6 @@ namespace convolt {
 struct Phase {
   Index first, last_tap, tap_step;
   Axis axis;
-
-  // The part that lies in `cells`, counted from their start, which is a multiple of the stride.
-  Phase within(Range cells, Index stride) const {
-    Phase part = *this;
-    part.axis.outputs = ceil_div(cells.count - first, stride);
-    part.axis.pad -= cells.first / stride;
-    return part;
-  }
 };
 
 // The phases that some tap reaches.

@@ -7,8 +7,8 @@ namespace convolt {
 namespace {
 
 constexpr Index kStreamedPanels = 4;  // of pixels that the planar method may stream its filters past
-constexpr Index kTileHeight = 6;
-constexpr Index kFewPixels = 400;  // that the direct method may take as one block
+constexpr Index kTrimmedImages = 12;  // that fill two register tiles
+constexpr Index kFewPixels = 400;     // that the direct method may take as one block
 
 // The elements of a slab of `channels`. The planar method lays out its `outputs` like one run of it.
 Index slab_elements(const Planner& p, const Plan& plan, Index channels, Index outputs) {
@@ -50,7 +50,8 @@ Index direct_pixels(const Planner& p, bool trims) {
   constexpr Index kMost = 2048;
   const Index cached =
       p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel());
-  const Index together = std::min<Index>(p.images, 2 * kTileHeight) * p.rows.outputs * p.columns.outputs;
+  const Index images = p.machine.fitting(l2_cache_bytes(), p.rows.inputs * p.columns.inputs * p.in_channels);
+  const Index together = std::min({p.images, images, kTrimmedImages}) * p.rows.outputs * p.columns.outputs;
   return std::clamp<Index>(trims && together <= kMost ? std::max(cached, together) : cached, 96, kMost);
 }
 

@@ -19,6 +19,7 @@ Choice Planner::dots() const {
   constexpr double kBand = 400;        // setting up outputs that have the same live taps
   constexpr double kFilterLoad = 1.3;  // a vector of filters, for each band
   constexpr double kFarFilter = 2;     // more for each register tile, if the weights are many
+  constexpr double kApart = 60;        // a group's part of a pixel from memory, which nothing fetches ahead
   const bool by_rows = groups == 1 && columns.dilation == 1;
   const double live = double(taps()) * rows.live_share() * columns.live_share(),
                runs = by_rows ? double(rows.taps) * rows.live_share() : live;
@@ -30,6 +31,7 @@ Choice Planner::dots() const {
       (filters * kMultiply + tiles * kWindowLoad) * (in_channels % machine.lanes ? kUnaligned : 1);
   const double pixel = steps * (step + many_weights() * filters * kFarFilter / 6) +
                        runs * tiles * kWindowRun + filters * kLaneSum +
+                       (groups > 1) * double(cells_an_output()) * coldness() * kApart +
                        (layouts.planar_y ? staging(out_channels, true, false) : 0);
   const double blocks = double(ceil_div(pixels(), kDotPixels));
   const double bands =

@@ -111,13 +111,15 @@ struct Planner : ConvShape {
     return (vectors(out_channels) + lone * kLone) * kMultiply;
   }
 
-  // What a copy of one pixel waits for its inputs, which are less and less in cache as they grow.
-  double cold_inputs() const {
-    constexpr double kColdInput = 4.2;
+  // The share of the inputs that come from memory, and what a copy of one pixel waits for that.
+  double coldness() const {
     const double bytes =
         double(images * rows.inputs * columns.inputs) * double(groups * in_channels * machine.element_bytes);
-    return std::min(bytes / double(16 * l2_cache_bytes()), 1.0) * double(in_channels) /
-           double(machine.lanes) * kColdInput;
+    return std::min(bytes / double(16 * l2_cache_bytes()), 1.0);
+  }
+  double cold_inputs() const {
+    constexpr double kColdInput = 4.2;
+    return coldness() * double(in_channels) / double(machine.lanes) * kColdInput;
   }
 
   // Moving one pixel's channels between an array and a slab.

@@ -42,6 +42,10 @@ std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algor
   const bool mostly_writing =
       p.taps() == 1 && p.grad_weight.stride[kC] == 1 && p.pixels() <= kernels<T>().machine.panel;
   if (p.groups > 1 || !(few_outputs || mostly_writing) || cycles < kWorthPlanning) return {};
+  // Each phase would pick its cells out of all the planes.
+  if (planar(p.x) && p.columns.stride > 1) return {};
+  constexpr double kPlaneSum = 100;  // cycles to start the bias gradient of a plane
+  if (planar(p.grad_y)) cycles -= kPlaneSum * double(p.out_channels);
   std::vector<GradientJob<T>> jobs;
   for (const Phase& row : phases(p.rows)) {
     for (const Phase& column : phases(p.columns)) {
@@ -49,10 +53,7 @@ std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algor
       jobs.emplace_back(WeightGrad<T>{shape, p.grad_y, phase_cells(p.x, p, row, column),
                                       phase_taps(p.grad_weight, row, column), nullptr},
                         algorithm);
-      // Cells of a plane that lie more than two apart change their layout one by one.
-      const GradientJob<T>& job = jobs.back();
-      const bool picked = planar(p.x) && p.columns.stride > 2 && job.plan.method != Method::kPlanar;
-      cycles -= job.plan.cycles + (picked ? kPick * double(job.problem.grad_y.count()) : 0);
+      cycles -= jobs.back().plan.cycles;
       if (cycles < 0) return {};
     }
   }

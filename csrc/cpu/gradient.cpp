@@ -85,7 +85,8 @@ double sum_of_squares(const View<const T>& array) {
 }
 
 void channel_sum(const View<const T>& x, T* sums) {
-  const Index channels = x.size[kC], step = x.channels_adjacent() ? kPanel : 1;
+  const Index channels = x.size[kC],
+              step = x.channels_adjacent() || x.count() < kSumRun * channels ? kPanel : 1;
   parallel_for(ceil_div(channels, step), threads_for(x.count() / 4.), [&](Index task) {
     const Range range = piece(channels, step, task);
     double wide[kPanel] = {};

@@ -4,6 +4,7 @@ namespace convolt::CONVOLT_TARGET {
 namespace {
 
 constexpr Index kLongSum = 128;  // steps beside which it costs nothing to fetch what their sum is added to
+constexpr Index kFewestPairedSteps = 12;  // that pay for adding up the pairs
 
 enum Table { kNoTable, kTableOfA, kTableOfB };
 
@@ -185,12 +186,11 @@ constexpr auto kDotKernels =
 
 // Rows are dealt evenly into tiles, so that no tile is too short to hide the latency of its sums.
 void multiply_columns(const Product& p, Range columns, Index vectors) {
-  const bool paired = kMachine.has_pairs() && p.in_pairs && p.b.steps.stride == kLanes &&
-                      (p.a.steps.table || p.a.steps.stride == 1);
-  const auto& kernels = paired            ? p.a.steps.table ? kPairKernels<kTableOfA> : kPairKernels<kNoTable>
-                        : p.a.steps.table ? kTileKernels<kTableOfA>
+  const bool paired = kMachine.has_pairs() && p.in_pairs && p.depth >= kFewestPairedSteps &&
+                      p.b.steps.stride == kLanes && (p.a.steps.table || p.a.steps.stride == 1);
+  const auto& kernels = p.a.steps.table   ? (paired ? kPairKernels<kTableOfA> : kTileKernels<kTableOfA>)
                         : p.b.steps.table ? kTileKernels<kTableOfB>
-                                          : kTileKernels<kNoTable>;
+                                          : (paired ? kPairKernels<kNoTable> : kTileKernels<kNoTable>);
   const auto* kernel = &kernels[(paired ? 2 * p.columns > kLanes : vectors - 1) * kNarrowTileRows];
   const Index tiles =
       vectors == kTileVectors ? ceil_div(p.rows, kTileRows) : ceil_div(p.rows, kNarrowTileRows);

@@ -185,18 +185,23 @@ void planar_round(const GradientRound& round) {
       grads = like_slab(slab, padded, out.count, out_plane);
     }
     const Index images = images_a_run(slab, in_place), cells = cells_spanned(slab, images);
-    for (Index image = 0; image < given.size[kN]; image += images) {
+    // Short runs share a sum.
+    const Index runs = given.size[kN] / images,
+                together = std::max<Index>(kDepthRun / ceil_div(cells, kLanes), 1);
+    for_each_piece({0, runs}, together, [&](Range some) {
       for_each_piece({0, cells}, kDepthRun * kLanes, [&](Range run) {
         for (Index g = 0; g < groups; g++) {
           const Index k = g * channels.out.count;
           add_dots({rows, channels.out.count, run.count,
-                    inputs.data + g * p.in_channels * inputs.plane + slab.cell(image, 0, run.first),
-                    taps.offsets, grads.at(image, k) + run.first, grads.stride[kC], sums + k, out.count, 1});
+                    inputs.data + g * p.in_channels * inputs.plane + slab.cell(some.first, 0, run.first),
+                    taps.offsets, grads.at(some.first, k) + run.first, grads.stride[kC], sums + k, out.count,
+                    1, some.count, slab.image_cells(), grads.stride[kN]});
         }
       });
-      round.add_bias(View<const T>{grads.at(image, 0), {1, out.count, 1, cells}, {0, grads.stride[kC], 0, 1}},
-                     out.first);
-    }
+    });
+    round.add_bias(
+        View<const T>{grads.data, {runs, out.count, 1, cells}, {grads.stride[kN], grads.stride[kC], 0, 1}},
+        out.first);
   }
   const View<T> filters{sums,
                         {out.count, p.in_channels, p.rows.taps, p.columns.taps},
