@@ -99,7 +99,9 @@ CASES = [
     Case(2, 64, 2, (6, 7), (2, 2), (3, 3), padding=5),
     # One vector of filters, or half of one, which take the channels in pairs.
     *(Case(2, c, k, (21, 22), stride=(2, 2)) for c in (1, 2, 7, 10) for k in (5, 8, 9, 16)),
-    # Cells beyond the last window.
+    # Cells beyond the last window, and bands of rows that no window reads.
+    Case(1, 64, 1, (5, 5), stride=(4, 4), padding=0),
+    Case(1, 64, 1, (7, 7), (3, 3), (2, 2), 1, (4, 4)),
     *(Case(2, 3, 20, (side, 16 - side), stride=(3, 4), padding=0) for side in range(3, 14)),
     # Many tiles with few channels, few tiles with many, and images that split into blocks.
     Case(70, 8, 16, (12, 12)),
@@ -222,6 +224,17 @@ def test_few_filters_take_dot_products_without_a_copy(native):
     plan = convolt.explain(x, weight, 2, 1)
     assert plan.variant == "vectors along the input channels"
     assert plan.scratch_bytes < 2**16 * convolt.get_num_threads()
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(65, 448), (160, 160), (224, 224)])
+def test_winograd_takes_float64_weight_gradients_of_any_width(native, channels, filters):
+    x, grad_out = normal(2, channels, 66, 66, dtype=float), normal(2, filters, 64, 64, dtype=float)
+    weight, needs = np.zeros((filters, channels, 3, 3)), (False, True, False)
+    direct, winograd = (
+        convolt.conv2d_backward(grad_out, x, weight, needs=needs, algorithm=algorithm)[1]
+        for algorithm in ("direct", "winograd")
+    )
+    assert_accurate(winograd, direct)
 
 
 def test_winograd_refuses_strides_whose_tiles_could_not_be_held(native):

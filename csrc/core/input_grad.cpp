@@ -38,12 +38,12 @@ void fill(Conv<T> band) {
   run(simplified(band, false), Algorithm::kDirect);
 }
 
-// Does the cells beyond the last window, and leaves the others.
+// Does the cells beyond the last of some windows that tile an axis, so that its phases need no padding.
 template <class T>
 void fill_margins(Conv<T>& whole) {
   for (const auto& [axis, dim] : {std::pair{&whole.rows, kH}, {&whole.columns, kW}}) {
     const Index reached = axis->reach({0, axis->outputs}).end();
-    if (reached <= 0 || reached >= axis->inputs) continue;
+    if (axis->taps != axis->stride || reached <= 0 || reached >= axis->inputs) continue;
     fill(whole.writing(whole.y.slice(dim, {reached, axis->inputs - reached})));
     whole.y = whole.y.slice(dim, {0, axis->inputs = reached});
   }
@@ -113,6 +113,7 @@ void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::
   const int threads = threads_for(double(all.count() + whole.x.count()));
   parallel_for(bands.count(), bands.count() < threads ? 1 : threads, [&](Index i) {
     Conv<T> band = band_of(whole, bands[i].images, bands[i].rows, bands[i].columns);
+    if (!band.rows.outputs) return fill(band);
     const bool turned = turns_x && band.x.count() <= 4 * kBandElements;
     const Scratch<T> pixels(turned ? band.x.count() : 0);
     if (turned) {

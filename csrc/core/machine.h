@@ -23,6 +23,11 @@ struct Machine {
   // Whether there are registers enough for a tile of one vector to take two steps of its sums at a time.
   constexpr bool has_pairs() const { return panel >= 4 * lanes; }
 
+  // Whether it does that. Short sums would not pay for adding up the pairs.
+  bool takes_pairs(Index columns, Index depth) const {
+    return has_pairs() && columns <= lanes && depth >= 12;
+  }
+
   // A stride of at least `count` elements that spreads rows over all the sets of a cache.
   Index odd_lines(Index count) const { return (ceil_div(count, line()) | 1) * line(); }
 

@@ -86,7 +86,7 @@ Plan Planner::choose(Algorithm algorithm) const {
 
 bool Planner::suits(const Choice& choice) const {
   if (choice.method == Method::kDots) return takes_dots();
-  return choice.method == Method::kScatter ? scatters(choice.dots)
+  return choice.method == Method::kScatter ? scatters(choice.by_channels)
                                            : choice.method != Method::kDepthwisePlanar || slides_down();
 }
 
@@ -156,8 +156,8 @@ std::string Plan::describe() const {
     case Method::kPlanar:
       return "vectors along the width";
     case Method::kScatter:
-      return dots ? "products scattered, vectors along the input channels"
-                  : "products scattered, vectors along the pixels";
+      return by_channels ? "products scattered, vectors along the input channels"
+                         : "products scattered, vectors along the pixels";
     case Method::kDots:
       return "vectors along the input channels";
     case Method::kDepthwise:

@@ -23,7 +23,7 @@ constexpr Index kWinogradChunk = 64;
 // The taps whose products the scatter method keeps in the first-level cache: whole register tiles.
 constexpr Index kScatteredTaps = 48;
 
-// The vectors of a few filters that stay there while it multiplies pixels by them along the channels.
+// The vectors of each row of a tile of dot products that stay there.
 constexpr Index kDotRun = 64;
 
 // The filters from which the planar method gains by an orderly copy of inputs that it could read in place.
@@ -80,13 +80,13 @@ struct Channels {
 // How to compute. Filters that are packed ahead are packed for one choice.
 struct Choice {
   Method method = Method::kDirect;
-  double cycles = 0;      // on one core
-  Index chunk = 0;        // input channels at a time
-  bool shared = false;    // filters take their final form once, not in each task
-  bool unfolded = false;  // kPlanar: the kind of slab
-  bool trims = false;     // kDirect: all products with padding are left out
-  bool dots = false;      // kScatter: vectors go along the input channels
-  Tiling rows, columns;   // kWinograd
+  double cycles = 0;         // on one core
+  Index chunk = 0;           // input channels at a time
+  bool shared = false;       // filters take their final form once, not in each task
+  bool unfolded = false;     // kPlanar: the kind of slab
+  bool trims = false;        // kDirect: all products with padding are left out
+  bool by_channels = false;  // kScatter: vectors go along the input channels
+  Tiling rows, columns;      // kWinograd
 
   bool always_skips_padding() const {
     return trims || depthwise() || method == Method::kScatter || method == Method::kDots;

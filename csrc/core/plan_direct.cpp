@@ -50,7 +50,8 @@ Index direct_pixels(const Planner& p, bool trims) {
   constexpr Index kMost = 2048;
   const Index cached =
       p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel());
-  const Index images = p.machine.fitting(l2_cache_bytes(), p.rows.inputs * p.columns.inputs * p.in_channels);
+  const Index images = p.machine.fitting(
+      l2_cache_bytes(), std::max<Index>(p.rows.inputs * p.columns.inputs * p.in_channels, 1));
   const Index together = std::min({p.images, images, kTrimmedImages}) * p.rows.outputs * p.columns.outputs;
   return std::clamp<Index>(trims && together <= kMost ? std::max(cached, together) : cached, 96, kMost);
 }
@@ -114,7 +115,8 @@ Choice Planner::direct(bool trims) const {
   const double cell = staging(in_channels, layouts.planar_x || by_rows, by_rows);
   const double moves = (in_place ? 0 : double(cells_an_output()) * (cell + cold_inputs())) +
                        (layouts.planar_y ? staging(out_channels, true, false) : 0);
-  const double products = depth * live * multiply(!layouts.planar_x || in_channels > machine.lanes / 2);
+  const double products =
+      depth * live * multiply(taps() * in_channels, !layouts.planar_x || in_channels > machine.lanes / 2);
   const double pixel = products + stores + moves + kPixel;
   const double filters =
       depth * (width * (packing == Packing::kEachCall ? pack() + gradient * kStore : kMove) + kTap);

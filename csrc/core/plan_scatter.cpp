@@ -16,18 +16,18 @@ Index scattered_pixels(const Planner& p) {
 
 // Its sums over the taps are single chains, and a task holds whole windows and, unless it reads them in
 // place, all channels of some pixels.
-bool Planner::scatters(bool dots) const {
+bool Planner::scatters(bool by_channels) const {
   const double window = double(rows.reach({0, 1}).count) * double(columns.reach({0, 1}).count);
   const bool few_filters = !layouts.planar_x && out_channels * taps() <= 32;
   const bool few_pixels = layouts.adjacent_filters && images * rows.inputs * columns.inputs <= machine.panel;
-  const bool in_place = dots && !layouts.planar_x && layouts.adjacent_filters;
-  if (dots && !few_filters && !few_pixels) return false;
+  const bool in_place = by_channels && !layouts.planar_x && layouts.adjacent_filters;
+  if (by_channels && !few_filters && !few_pixels) return false;
   return !gradient && unit == 1 && rows.stride == 1 && columns.stride == 1 && in_channels > 1 &&
          taps() <= 16 * kDepthRun && window <= 16384 &&
          in_channels <= (in_place ? kDepthRun * kDotRun * machine.lanes : 4096);
 }
 
-Choice Planner::scatter(bool dots) const {
+Choice Planner::scatter(bool by_channels) const {
   constexpr double kDot = 0.71;       // a multiply-add whose two factors are vectors
   constexpr double kShift = 3.8;      // adding a vector of products to the sums
   constexpr double kRow = 12;         // starting a row of that
@@ -42,12 +42,13 @@ Choice Planner::scatter(bool dots) const {
   const double fetch = many_weights() && !layouts.planar_filters ? pieces * kFar / double(machine.lanes) : 0;
   const double moved =
       layouts.planar_x ? double(images * round_up(reach.pixels() / images, machine.lanes)) : inputs;
-  const double products = dots ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) +
-                                           all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun)) +
-                                     all_taps * vectors(in_channels) * kMove / 2
-                               : all_taps * (depth + 1) * (run * kMultiply * kWaste + fetch) +
-                                     moved * (staging(in_channels, layouts.planar_x, true) + cold_inputs()) +
-                                     pieces * depth * kMove;
+  const double products = by_channels
+                              ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) +
+                                          all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun)) +
+                                    all_taps * vectors(in_channels) * kMove / 2
+                              : all_taps * (depth + 1) * (run * kMultiply * kWaste + fetch) +
+                                    moved * (staging(in_channels, layouts.planar_x, true) + cold_inputs()) +
+                                    pieces * depth * kMove;
   const double shifts =
       all_taps * (double(images * reach.rows.count) * (vectors(reach.columns.count) * kShift + kRow) +
                   pieces * kShiftedTap);
@@ -56,7 +57,7 @@ Choice Planner::scatter(bool dots) const {
   return {.method = Method::kScatter,
           .cycles = double(groups) * (products + shifts + moves + kTask) +
                     (pads(outputs()) ? vectors(weights()) * kCheck : 0),
-          .dots = dots};
+          .by_channels = by_channels};
 }
 
 void Planner::cut_scatter(Plan& plan) const {
@@ -84,14 +85,15 @@ void Planner::cut_scatter(Plan& plan) const {
 
   const Index block = plan.blocks.largest().pixels();
   plan.out.unit = 1;
-  const Index products = taps() * (plan.dots ? at_once + machine.line() : 1);  // of a filter
+  const Index products = taps() * (plan.by_channels ? at_once + machine.line() : 1);  // of a filter
   plan.out.parts = ceil_div(out_channels, std::max<Index>(std::min(2 * sums / block, sums / products), 1));
   spread(plan, plan.out, plan.blocks.count());
   const Index held = plan.out.largest(), margin = 2 * machine.line();
-  const Index inputs_held = plan.dots && !layouts.planar_x ? 0 : in_channels;
-  const Index planes = held * (block + margin) +
-                       (inputs_held + (plan.dots ? held * taps() : kScatteredTaps)) * (at_once + 2 * margin);
-  const Index filters = plan.dots && !layouts.adjacent_filters ? held * taps() * in_channels : 0,
+  const Index inputs_held = plan.by_channels && !layouts.planar_x ? 0 : in_channels;
+  const Index planes =
+      held * (block + margin) +
+      (inputs_held + (plan.by_channels ? held * taps() : kScatteredTaps)) * (at_once + 2 * margin);
+  const Index filters = plan.by_channels && !layouts.adjacent_filters ? held * taps() * in_channels : 0,
               list = held * taps() * 4;
   plan.task_bytes = (planes + filters) * machine.element_bytes + list * Index(sizeof(Index));
 }

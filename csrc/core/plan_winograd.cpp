@@ -112,7 +112,8 @@ struct Tiled : Planner {
   }
 
   double cycles() const {
-    const double products = terms() * (double(in_channels) * multiply(true) + vectors(out_channels));
+    const double products =
+        terms() * (double(in_channels) * multiply(in_channels, true) + vectors(out_channels));
     const double calls = blocks() * terms() * std::ceil(filter_vectors() / 256);
     return double(groups) * (double(tiles()) * (products + input_cycles() + output_cycles()) +
                              filter_cycles() + calls * kCall + kGroup) +
@@ -185,6 +186,7 @@ std::optional<Choice> Planner::winograd() const {
   const Index most = machine.fitting(kTaskBytes / 8, best.rows.points * best.columns.points * panel());
   for (best.chunk = kWinogradChunk; best.chunk > std::max(most, machine.lanes);) best.chunk /= 2;
   plan = cut(best, 1);
+  if (gradient && plan.task_bytes > kTaskBytes - kSpareBytes) best.shared = false, plan = cut(best, 1);
   if (plan.task_bytes > kTaskBytes - kSpareBytes) return {};
   // Very large filters leave room only for smaller blocks, each of which transforms them again.
   if (const Tiled tiled{*this, plan}; !plan.shared && tiled.own_filter_bytes() > kTaskBytes / 4) {

@@ -53,7 +53,7 @@ struct Planner : ConvShape {
   // Each method has a cost (plan_*.cpp) and a way to be cut.
   Choice direct(bool trims) const;
   Choice planar(bool unfolded) const;
-  Choice scatter(bool dots) const;
+  Choice scatter(bool by_channels) const;
   Choice dots() const;
   Choice depthwise() const;
   Choice depthwise_planar() const;
@@ -78,7 +78,7 @@ struct Planner : ConvShape {
   bool winograd_applies() const;
   bool can_trim() const;
   bool streams_filters() const;
-  bool scatters(bool dots) const;
+  bool scatters(bool by_channels) const;
   bool takes_dots() const;
   bool is_depthwise() const;
   bool slides_down() const;
@@ -101,11 +101,11 @@ struct Planner : ConvShape {
 
   // A multiply-add for each vector of output channels. A tile of one vector loads as often as it multiplies,
   // unless it is the only one and takes `adjacent` steps in pairs.
-  double multiply(bool adjacent) const {
+  double multiply(Index depth, bool adjacent) const {
     constexpr double kLone = 0.51;
     constexpr double kPaired = 1.2;
     constexpr double kPairedHalf = 1;
-    if (adjacent && !gradient && machine.has_pairs() && out_channels <= machine.lanes)
+    if (adjacent && !gradient && machine.takes_pairs(out_channels, depth))
       return (2 * out_channels > machine.lanes ? kPaired : kPairedHalf) * kMultiply;
     const bool lone = ceil_div(out_channels, machine.lanes) % (machine.panel / machine.lanes) == 1;
     return (vectors(out_channels) + lone * kLone) * kMultiply;

@@ -91,7 +91,7 @@ template <int Stride, Vectors Kind, class Element, class Kernel>
               out = Kind == kOfGroups ? shape.out_channels : 1;
   const Index together = kLanes / std::max(in, out);
   const IntVec leaders = lane_numbers() / Int(out) * Int(in);
-  // Each vector of channels fetches a share of the rows that `later` strips are the first to read. Where
+  // Each vector of channels fetches a share of the rows that later strips are the first to read. Where
   // strips are few or do not follow one another, it takes the next part of the memory instead.
   const bool in_order = y.size[kW] <= 2 * kStrip || shape.rows.stride != Stride || steps.cell != x.stride[kW];
   const Index reach = shape.rows.reach({0, kStrips}).count,

@@ -161,9 +161,11 @@ void direct_round(const GradientRound& round) {
     const Range x_channels{group * p.in_channels + in.first, in.count};
     for (Index i = round.blocks.first; i < round.blocks.end(); i++) {
       const Block block = round.sum.plan.blocks[i];
-      // A tile reads the same cell of each image, and with many of them those may fall into a few cache sets.
-      const bool crowded =
-          block.images.count > 16 && p.taps() > 1 && crowds_cache(p.x.stride[kN] * Index(sizeof(T)) / 16);
+      // A tile reads the same cell of each image, and those may fall into a few sets of the second-level
+      // cache.
+      constexpr Index kWays = 16, kCrowdingBytes = 16 << 10;
+      const bool crowded = block.images.count > kWays && p.taps() > 1 &&
+                           p.x.stride[kN] * Index(sizeof(T)) % kCrowdingBytes == 0;
       const DirectBlock inputs(p, p.x.slice(kC, x_channels), block, in.count,
                                crowded ? DirectBlock::kCopied : DirectBlock::kPadded);
       for_each_piece(out, kPanel, [&](Range panel) {

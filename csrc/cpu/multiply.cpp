@@ -4,7 +4,6 @@ namespace convolt::CONVOLT_TARGET {
 namespace {
 
 constexpr Index kLongSum = 128;  // steps beside which it costs nothing to fetch what their sum is added to
-constexpr Index kFewestPairedSteps = 12;  // that pay for adding up the pairs
 
 enum Table { kNoTable, kTableOfA, kTableOfB };
 
@@ -177,7 +176,8 @@ constexpr auto kTileKernels = tile_table<kNarrowTileRows>([]<int Rows, int Vecto
 
 template <Table Steps>
 constexpr auto kPairKernels = tile_table<kNarrowTileRows>([]<int Rows, int Halves> {
-  return &multiply_tiles < Rows, 1, Steps, kMachine.has_pairs() ? std::min(Halves, 2) : 0 > ;
+  constexpr int kHalves = kMachine.has_pairs() ? std::min(Halves, 2) : 0;
+  return &multiply_tiles<Rows, 1, Steps, kHalves>;
 });
 
 constexpr int kDotRows = kTileRows - (kTileVectors < 4);
@@ -186,8 +186,8 @@ constexpr auto kDotKernels =
 
 // Rows are dealt evenly into tiles, so that no tile is too short to hide the latency of its sums.
 void multiply_columns(const Product& p, Range columns, Index vectors) {
-  const bool paired = kMachine.has_pairs() && p.in_pairs && p.depth >= kFewestPairedSteps &&
-                      p.b.steps.stride == kLanes && (p.a.steps.table || p.a.steps.stride == 1);
+  const bool paired = p.in_pairs && kMachine.takes_pairs(p.columns, p.depth) && p.b.steps.stride == kLanes &&
+                      (p.a.steps.table || p.a.steps.stride == 1);
   const auto& kernels = p.a.steps.table   ? (paired ? kPairKernels<kTableOfA> : kTileKernels<kTableOfA>)
                         : p.b.steps.table ? kTileKernels<kTableOfB>
                                           : (paired ? kPairKernels<kNoTable> : kTileKernels<kNoTable>);
@@ -243,21 +243,15 @@ void multiply_in_runs(Product p, Index run) {
 
 void add_dots(const Dots& d) {
   const Index row_tiles = ceil_div(d.rows, kDotRows), column_tiles = ceil_div(d.columns, kTileVectors);
-  const auto tile = [&](Range rows, Range columns) {
-    kDotKernels[(columns.count - 1) * kDotRows + rows.count - 1](d, rows.first, columns.first);
-  };
   // The larger operand is read once.
   bool by_rows = d.rows > d.columns;
-  if (by_rows) {
-    for (Index i = 0; i < row_tiles; i++) {
-      const Range rows = share(d.rows, row_tiles, i);
-      for (Index j = 0; j < column_tiles; j++) tile(rows, share(d.columns, column_tiles, j));
+  for (Index outer = 0; outer < (by_rows ? row_tiles : column_tiles); outer++) {
+    const Range fixed = by_rows ? share(d.rows, row_tiles, outer) : share(d.columns, column_tiles, outer);
+    for (Index inner = 0; inner < (by_rows ? column_tiles : row_tiles); inner++) {
+      const Range rows = by_rows ? fixed : share(d.rows, row_tiles, inner),
+                  columns = by_rows ? share(d.columns, column_tiles, inner) : fixed;
+      kDotKernels[(columns.count - 1) * kDotRows + rows.count - 1](d, rows.first, columns.first);
     }
-    return;
-  }
-  for (Index j = 0; j < column_tiles; j++) {
-    const Range columns = share(d.columns, column_tiles, j);
-    for (Index i = 0; i < row_tiles; i++) tile(share(d.rows, row_tiles, i), columns);
   }
 }
 

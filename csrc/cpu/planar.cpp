@@ -185,9 +185,9 @@ void planar_round(const GradientRound& round) {
       grads = like_slab(slab, padded, out.count, out_plane);
     }
     const Index images = images_a_run(slab, in_place), cells = cells_spanned(slab, images);
-    // Short runs share a sum.
+    // Short runs share a sum, as far as they stay in the first-level cache.
     const Index runs = given.size[kN] / images,
-                together = std::max<Index>(kDepthRun / ceil_div(cells, kLanes), 1);
+                together = std::max<Index>(kDotRun / ceil_div(cells, kLanes), 1);
     for_each_piece({0, runs}, together, [&](Range some) {
       for_each_piece({0, cells}, kDepthRun * kLanes, [&](Range run) {
         for (Index g = 0; g < groups; g++) {

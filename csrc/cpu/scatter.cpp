@@ -85,7 +85,7 @@ void scatter_group(const ConvTask& task, Index group) {
   const auto& [conv, plan, packed, block, channels, number] = task;
   const Range out{group * conv.out_channels + channels.out.first, channels.out.count};
   View<const T> filters = conv.filters.group(group).slice(kN, channels.out);
-  const bool reorders = plan.dots && !filters.channels_adjacent();
+  const bool reorders = plan.by_channels && !filters.channels_adjacent();
   const Scratch<T> adjacent(reorders ? filters.count() : 0);
   if (reorders) {
     const View<T> target = pixel_major(adjacent.data(), filters.size, conv.in_channels);
@@ -111,8 +111,8 @@ void scatter_group(const ConvTask& task, Index group) {
       for (Index t = 0; t < taps.count; t++)
         add_shifted(task.conv, list.taps[taps.first + t], products + t * pitch, pixels, task.block, sums);
     };
-    plan.dots ? multiply_pixels(x, filters.data, list, pitch, add_all)
-              : multiply_planes(x, filters.data, filters.stride[kC], list, pitch, add_all);
+    plan.by_channels ? multiply_pixels(x, filters.data, list, pitch, add_all)
+                     : multiply_planes(x, filters.data, filters.stride[kC], list, pitch, add_all);
   }
 
   const bool with_relu = early_relu(conv);

@@ -20,7 +20,7 @@ inline Upcoming in_one_piece(const View<const T>& array) {
   Index span = 1;
   for (const Dim dim : {kN, kC, kH, kW}) span += (array.size[dim] - 1) * std::abs(array.stride[dim]);
   const bool forwards = std::ranges::min(array.stride) >= 0;
-  return {array.data, forwards && span <= 2 * array.count() ? span : 0};
+  return {array.data, forwards && array.count() && span <= 2 * array.count() ? span : 0};
 }
 
 // What a task fetches of a block for some of its channels: those, or their share if the others lie between.
