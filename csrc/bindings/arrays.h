@@ -39,9 +39,10 @@ View<Element> view(Array array, Index rank = 4, bool any_address = false) {
   return result;
 }
 
+// A factor may lie at any address, as weights in a memory-mapped file do.
 template <class Element>
 Matrix<Element> matrix(Array array) {
-  const View<Element> v = view<Element>(array, 2);
+  const View<Element> v = view<Element>(array, 2, std::is_const_v<Element>);
   return {v.data, v.size[kH], v.size[kW], v.stride[kH], v.stride[kW]};
 }
 

@@ -6,7 +6,7 @@ Arguments arrive checked. Arrays share one floating dtype (indices are int64), a
 native byte order, and may have any strides, negative and zero included. Images are 4-D
 `(N, C, H, W)` and weights `(K, C / groups, kh, kw)`. Any size may be 0. The caller owns each `out`,
 which is dense in some order, overlaps no input unless a method allows it, and is overwritten.
-The native back end also reads a convolution's weight at an unaligned address.
+The native back end also reads a convolution's weight and the factors of `gemm` at unaligned addresses.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from convolt.torch.tensors import (
     CACHE_ENTRIES,
     Layout,
     dense,
+    factor,
     readable,
     suggests_channels_last,
     supported,
@@ -43,7 +44,15 @@ def forward(
     out = plan.out.empty(x.dtype)
     convolve = backend.conv_input_grad if transposed else backend.conv
     addend = None if bias is None else readable(bias)
-    convolve(_images(x), _filters(backend, weight), addend, _images(out), plan.window, groups, "auto")
+    convolve(
+        _images(readable(x)),
+        _images(factor(backend, weight)),
+        addend,
+        _images(view(out)),
+        plan.window,
+        groups,
+        "auto",
+    )
     return out
 
 
@@ -57,12 +66,12 @@ def backward(
     plan = _plan_for(x, weight, stride, padding, dilation, transposed, output_padding, groups)
     if plan is None or grad_out.shape != plan.out.shape:
         return None
-    grad, dtype, window = _images(grad_out), x.dtype, plan.window
+    grad, dtype, window = _images(readable(grad_out)), x.dtype, plan.window
     grad_x = grad_weight = grad_bias = bias_out = None
     if needs[0]:
         grad_x = plan.grad_x.empty(dtype)
         convolve = backend.conv if transposed else backend.conv_input_grad
-        convolve(grad, _filters(backend, weight), None, _images(grad_x), window, groups, "auto")
+        convolve(grad, _images(factor(backend, weight)), None, _images(view(grad_x)), window, groups, "auto")
     if needs[2]:
         grad_bias = plan.bias.empty(dtype)
         bias_out = view(grad_bias)
@@ -71,19 +80,15 @@ def backward(
             bias_out = None
     if needs[1]:
         grad_weight = plan.grad_weight.empty(dtype)
-        source, target = (grad, _images(x)) if transposed else (_images(x), grad)
-        backend.conv_weight_grad(source, target, _images(grad_weight), bias_out, window, groups, "auto")
+        images = _images(readable(x))
+        source, target = (grad, images) if transposed else (images, grad)
+        backend.conv_weight_grad(source, target, _images(view(grad_weight)), bias_out, window, groups, "auto")
     return grad_x, grad_weight, grad_bias
 
 
-def _images(tensor: Tensor, as_array: Callable[[Tensor], Array] = readable) -> Array:
+def _images(array: Array) -> Array:
     """A 1-D signal is an image of height 1."""
-    array = as_array(tensor)
     return array if array.ndim == 4 else array[:, :, None]
-
-
-def _filters(backend: Backend, weight: Tensor) -> Array:
-    return _images(weight, view if backend.name == "native" else readable)
 
 
 def _plan_for(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from convolt.backends.protocol import Backend
-from convolt.torch.tensors import dense, readable, supported, view
+from convolt.torch.tensors import dense, factor, supported, view
 
 FEWEST_PRODUCTS = 2**18  # below it PyTorch is done before the arrays are set up
 SHORTEST_SUM = 8  # with fewer products for each result, memory traffic decides and PyTorch wins
@@ -14,7 +14,7 @@ SHORTEST_SUM = 8  # with fewer products for each result, memory traffic decides 
 def mm(backend: Backend, a: Tensor, b: Tensor) -> Tensor | None:
     out = _result(a, b, None)
     if out is not None:
-        backend.gemm(readable(a), readable(b), view(out), 1.0, 0.0)
+        backend.gemm(factor(backend, a), factor(backend, b), view(out), 1.0, 0.0)
     return out
 
 
@@ -26,7 +26,8 @@ def addmm(
         return None
     out = _result(a, b, addend)
     if out is not None:
-        backend.gemm(readable(a), readable(b), view(out.copy_(addend)), float(alpha), float(beta))
+        out.copy_(addend)
+        backend.gemm(factor(backend, a), factor(backend, b), view(out), float(alpha), float(beta))
     return out
 
 

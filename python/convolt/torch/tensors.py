@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convolt.backends.protocol import Array
+from convolt.backends.protocol import Array, Backend
 from convolt.ops.geometry import Shape
 
 CACHE_ENTRIES = 1024  # of each cache of plans
@@ -34,6 +34,11 @@ def view(tensor: Tensor) -> Array:
 def readable(tensor: Tensor) -> Array:
     """`view`, but of a copy if the elements are not aligned, as in some memory-mapped model files."""
     return view(tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor)
+
+
+def factor(backend: Backend, tensor: Tensor) -> Array:
+    """Filters or a matrix to multiply by, which the native back end reads at any address."""
+    return view(tensor) if backend.name == "native" else readable(tensor)
 
 
 def supported(first: Tensor, *others: Tensor | None) -> bool:
