@@ -114,7 +114,9 @@ struct Plan : Choice {
   }
 
   // Winograd makes a product for each term, and adds those up in a plane for each pair of points.
+  // Some terms may have the same filters.
   Index terms() const { return rows.points * columns.points; }
+  Index filter_terms() const { return rows.filter_points * columns.filter_points; }
   Index planes() const { return rows.scheme->points * columns.scheme->points; }
   Index tiles(const Block& block) const {
     return block.images.count * rows.tiles().count(block.rows.count) *

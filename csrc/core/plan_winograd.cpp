@@ -51,12 +51,13 @@ struct Tiled : Planner {
 
   Index tiles() const { return plan.tiles(outputs()); }
   double terms() const { return double(plan.terms()); }
+  double filter_terms() const { return double(plan.filter_terms()); }
   double filter_vectors() const { return double(in_channels) * vectors(out_channels); }
   double filter_bytes() const {
-    return filter_vectors() * terms() * double(machine.lanes * machine.element_bytes);
+    return filter_vectors() * filter_terms() * double(machine.lanes * machine.element_bytes);
   }
   Index own_filter_bytes() const {
-    return plan.terms() * std::min(plan.chunk, in_channels) * panel() * machine.element_bytes;
+    return plan.filter_terms() * std::min(plan.chunk, in_channels) * panel() * machine.element_bytes;
   }
   Index tile_elements(Index channels) const {
     const Index kept = out_channels > machine.panel ? channels : std::min(channels, kWinogradChunk);
@@ -93,7 +94,7 @@ struct Tiled : Planner {
 
   double filter_cycles() const {
     const bool each_call = packing == Packing::kEachCall;
-    const double transform = terms() * kExpand + double(taps()) * (each_call ? pack() : kStage);
+    const double transform = filter_terms() * kExpand + double(taps()) * (each_call ? pack() : kStage);
     if (gradient)
       return filter_vectors() *
              (blocks() * terms() + (plan.shared ? std::min(blocks(), 2.0) : blocks()) * transform);
@@ -107,8 +108,9 @@ struct Tiled : Planner {
     const Index allowed = std::min(kSpareBytes + 7 * weights() * machine.element_bytes, kSharedBytes);
     if (bytes > double(each_call ? allowed : 4 * kSharedBytes)) return INFINITY;
     const bool cached = bytes <= double(l2_cache_bytes() / 2);
-    const double writing = each_call ? transform + terms() * kShare : 0;
-    return filter_vectors() * (writing + terms() * (cold + (cached ? 0 : blocks() * fetch(kFromShared))));
+    const double writing = each_call ? transform + filter_terms() * kShare : 0;
+    return filter_vectors() *
+           (writing + filter_terms() * (cold + (cached ? 0 : blocks() * fetch(kFromShared))));
   }
 
   double cycles() const {
@@ -150,7 +152,7 @@ struct Tiled : Planner {
     const Block block = plan.blocks.largest();
     const Index chunk = std::min(plan.chunk, round_up(channels, machine.lanes));
     const Index transformed = (plan.tiles(block) + 2) * tile_elements(round_up(channels, chunk));
-    const Index filters = (plan.terms() * filter_chunks + taps()) * (chunk * panel() + machine.line());
+    const Index filters = (plan.filter_terms() * filter_chunks + taps()) * (chunk * panel() + machine.line());
     return (transformed + filters + plan.tile_slab(*this, block).cells() * (chunk + 2) +
             block.pixels() * panel()) *
            machine.element_bytes;
@@ -190,24 +192,28 @@ std::optional<Choice> Planner::winograd() const {
   if (plan.task_bytes > kTaskBytes - kSpareBytes) return {};
   // Very large filters leave room only for smaller blocks, each of which transforms them again.
   if (const Tiled tiled{*this, plan}; !plan.shared && tiled.own_filter_bytes() > kTaskBytes / 4) {
-    const double again = tiled.terms() * (kExpand + 2 * kFromShared) * double(plan.blocks.count());
+    const double again = tiled.filter_terms() * (kExpand + 2 * kFromShared) * double(plan.blocks.count());
     best.cycles +=
-        double(groups) * tiled.filter_vectors() * (again - tiled.terms() * kExpand * tiled.blocks());
+        double(groups) * tiled.filter_vectors() * (again - tiled.filter_terms() * kExpand * tiled.blocks());
   }
   return best;
 }
 
 void Planner::cut_winograd(Plan& plan) const {
   const Tiled tiled{*this, plan};
-  // Threads that share a block each transform its inputs.
-  // Threads that share filters each fetch or transform those.
-  const double filters_again = tiled.filter_vectors() * tiled.terms() * (plan.shared ? kMove : kFromShared);
-  const bool even_panels = plan.out.units() % 2 == 0 || plan.out.units() > 8;
-  const bool by_filters = even_panels && double(tiled.tiles()) * tiled.input_cycles() < filters_again;
   // The guard's repairs take the direct method's scratch too.
-  tiled.cut_blocks(groups > 1 || by_filters ? 1 : plan.threads, [&] {
+  const auto bytes = [&] {
     return tiled.task_bytes(in_channels, plan.shared ? 0 : 1) + direct_bytes(plan, in_channels);
-  });
+  };
+  tiled.cut_blocks(groups > 1 ? 1 : plan.threads, bytes);
+  // Threads that share a block each transform its inputs. Threads that share filters each fetch or transform
+  // those, and wait for the one with the largest block.
+  const double tiles = double(tiled.tiles()), most = double(plan.tiles(plan.blocks.largest()) * plan.threads);
+  const double waiting = plan.blocks.count() == plan.threads ? plan.cycles * (most / tiles - 1) : 0;
+  const double filters_again =
+      tiled.filter_vectors() * tiled.filter_terms() * (plan.shared ? kMove : kFromShared);
+  const bool even_panels = plan.out.units() % 2 == 0 || plan.out.units() > 8;
+  if (even_panels && tiles * tiled.input_cycles() < filters_again + waiting) tiled.cut_blocks(1, bytes);
   spread(plan, plan.out, plan.blocks.count());
   plan.shared_bytes = plan.shared ? groups * Index(tiled.filter_bytes()) : 0;
 }

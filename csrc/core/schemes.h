@@ -2,8 +2,8 @@
 //
 //   y = A^T [(G g) * (B^T d)]      m outputs of r taps from m + r - 1 products
 //
-// For a point p, row p of A is (1, p, p^2, ...), row p of B^T holds the coefficients of the polynomial
-// L(x) that is zero at every other finite point, and row p of G is (1, p, p^2, ...) / L(p). Rows go in the
+// For a point p, row p of G is (1, p, p^2, ...), row p of B^T holds the coefficients of the polynomial
+// L(x) that is zero at every other finite point, and row p of A is (1, p, p^2, ...) / L(p). Rows go in the
 // order +p, -p for each pair, then 0 if the count is even, then infinity. The row of -p is that of p with its
 // odd columns negated.
 #pragma once
@@ -57,15 +57,15 @@ struct Scheme {
         value *= point(row) - point(other);
       }
       for (int i = 0; row < infinity && i < points; i++, power *= point(row)) {
-        if (i < outputs) output[row][i] = power;
-        if (i < taps) filter[row][i] = power / value;
+        if (i < outputs) output[row][i] = power / value;
+        if (i < taps) filter[row][i] = power;
       }
     }
     output[infinity][outputs - 1] = filter[infinity][taps - 1] = 1;
     for (int row = 1; row < infinity; row += 2) {
       for (int i = 0; i < points; i++) {
         input[row][i] = input[row - 1][i] * (i % 2 ? -1 : 1);
-        filter[row][i] = filter[row - 1][i] * (i % 2 ? -1 : 1);
+        output[row][i] = output[row - 1][i] * (i % 2 ? -1 : 1);
       }
     }
   }

@@ -12,17 +12,21 @@ namespace convolt {
 
 struct Piece {
   Index first_tap, taps, points;
+
+  // A single tap is its own transform at every point.
+  Index filter_points() const { return taps == 1 ? 1 : points; }
 };
 
 struct Tiling {
   const Scheme* scheme = kSchemes;
   Index taps = 1, phases = 1, spacing = 1;
-  Index pieces = 0, points = 0;  // over all phases
+  Index pieces = 0, points = 0, filter_points = 0;  // over all phases
 
   Tiling() = default;
   Tiling(const Axis& axis, const Scheme& chosen)
       : scheme(&chosen), taps(axis.taps), phases(std::min(axis.stride, taps)), spacing(axis.dilation) {
-    for_each_piece([&](Piece piece) { pieces++, points += piece.points; });
+    for_each_piece(
+        [&](Piece piece) { pieces++, points += piece.points, filter_points += piece.filter_points(); });
   }
 
   template <class Body>

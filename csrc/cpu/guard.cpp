@@ -103,7 +103,7 @@ void Guard::judge_tile(const Tile& tile) {
   const Index row_stride = slab_.cell(0, plan_.rows.spacing, 0),
               column_stride = slab_.cell(0, 0, plan_.columns.spacing);
   double mixed[kMaxPoints][kMaxPoints] = {};  // [input column][output row]
-  for_each_piece_pair(plan_, [&](Piece row_piece, Piece column_piece, Index) {
+  for_each_piece_pair(plan_, [&](Piece row_piece, Piece column_piece, Index, Index) {
     const T* energy = energy_ + slab_.cell(tile.image, tile.row, tile.column) +
                       slab_.row_tap(row_piece.first_tap) + slab_.column_tap(column_piece.first_tap);
     for (int a = 0; a < down.points; a++) {

@@ -40,7 +40,7 @@ inline Index packed_offset(const ConvShape& shape, const FilterChunk& chunk, Ind
 inline Index transformed_offset(const ConvShape& shape, const Plan& plan, const FilterChunk& chunk) {
   const Index panel = chunk.group * ceil_div(shape.out_channels, kPanel) + chunk.out.first / kPanel;
   const Index number = panel * ceil_div(shape.in_channels, plan.chunk) + chunk.in.first / plan.chunk;
-  return packed_offset(shape, chunk, plan.terms()) + number * plan.terms() * kLine;
+  return packed_offset(shape, chunk, plan.filter_terms()) + number * plan.filter_terms() * kLine;
 }
 
 // A task that packs its own filters may find them in memory, not in cache. While it multiplies by `chunk`, it

@@ -113,8 +113,11 @@ constexpr auto kPasses = []<int... Id>(std::integer_sequence<int, Id...>) {
 
 bool transform(Transform kind, const Plan& plan, const Grid<const T>& from, const Grid<T>& to, Index width,
                const Store* store) {
-  const auto down = kPasses[plan.rows.scheme - kSchemes][kind],
-             across = kPasses[plan.columns.scheme - kSchemes][kind];
+  const bool of_taps = kind == kFilters || kind == kFilterGrad;
+  const auto pass_of = [&](const Tiling& axis, Index cells) {
+    return kPasses[of_taps && cells == 1 ? 0 : axis.scheme - kSchemes][kind];
+  };
+  const auto down = pass_of(plan.rows, from.rows), across = pass_of(plan.columns, from.columns);
   alignas(kCacheLine) T buffer[kMaxPoints * kMaxPoints * kRun];
   bool finite = true;
   for (Index k = 0; k < width; k += kRun) {

@@ -54,38 +54,43 @@ void for_each_tile(const Plan& plan, const Block& block, Body body) {
   }
 }
 
-// Calls `body(row piece, column piece, first term)`. A pair of pieces has a term for each pair of its points.
+// Calls `body(row piece, column piece, first term, first filter term)`. A pair of pieces has a term for each
+// pair of its points.
 template <class Body>
 void for_each_piece_pair(const Plan& plan, Body body) {
-  Index term = 0;
+  Index term = 0, filter = 0;
   plan.rows.for_each_piece([&](Piece down) {
     plan.columns.for_each_piece([&](Piece across) {
-      body(down, across, term);
+      body(down, across, term, filter);
       term += down.points * across.points;
+      filter += down.filter_points() * across.filter_points();
     });
   });
 }
 
 struct Term {
   Index plane, number;  // the plane, of its pair of points, is where its products add up
+  Index filter;
+  bool first_of_filter = true;
 
-  bool first() const { return number == plane; }
+  bool first_of_plane() const { return number == plane; }
   auto operator<=>(const Term&) const = default;
 };
 
 // All terms plane by plane, so that a plane stays in cache while it is needed, and then one past the end.
 struct Terms : Scratch<Term> {
   explicit Terms(const Plan& plan) : Scratch(plan.terms() + 1) {
-    for_each_piece_pair(plan, [&](Piece down, Piece across, Index number) {
+    for_each_piece_pair(plan, [&](Piece down, Piece across, Index number, Index filter) {
       for (Index i = 0; i < down.points; i++) {
         for (Index j = 0; j < across.points; j++, number++) {
-          const Index plane = i * plan.columns.scheme->points + j;
-          data()[number] = {plane, number};
+          const Index row = down.taps > 1 ? i : 0, column = across.taps > 1 ? j : 0;
+          data()[number] = {i * plan.columns.scheme->points + j, number,
+                            filter + row * across.filter_points() + column, row == i && column == j};
         }
       }
     });
     if (plan.terms() > plan.planes()) std::sort(data(), data() + plan.terms());
-    data()[plan.terms()] = {0, plan.terms()};
+    data()[plan.terms()] = {0, plan.terms(), plan.filter_terms()};
   }
 };
 

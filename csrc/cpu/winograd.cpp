@@ -39,7 +39,7 @@ struct TransformedInputs {
     zero_spare_lanes(inputs, slab.cells(), channels.count);
     load_pixels(x.slice(kC, channels), slab, width, inputs);
     inspect(inputs.data(), width);
-    for_each_piece_pair(plan, [&](Piece down, Piece across, Index term) {
+    for_each_piece_pair(plan, [&](Piece down, Piece across, Index term, Index) {
       const T* first = inputs + (slab.row_tap(down.first_tap) + slab.column_tap(across.first_tap)) * width;
       Grid<const T> from{nullptr, plan.rows.scheme->points, plan.columns.scheme->points,
                          slab.cell(0, plan.rows.spacing, 0) * width,
@@ -84,11 +84,11 @@ Grid<Element> outputs_of(const Plan& plan, const Tile& tile, const View<T>& arra
 template <class Taps, class Points, class Body>
 void for_each_filter_piece(const Plan& plan, Taps* taps, Points* terms, Index cell, Body body) {
   const Index tap_row = plan.columns.taps * cell, term_stride = cell + kLine;
-  for_each_piece_pair(plan, [&](Piece down, Piece across, Index term) {
+  for_each_piece_pair(plan, [&](Piece down, Piece across, Index, Index term) {
     body(Grid<Taps>{taps + down.first_tap * tap_row + across.first_tap * cell, down.taps, across.taps,
                     plan.rows.phases * tap_row, plan.columns.phases * cell},
-         Grid<Points>{terms + term * term_stride, down.points, across.points, across.points * term_stride,
-                      term_stride});
+         Grid<Points>{terms + term * term_stride, down.filter_points(), across.filter_points(),
+                      across.filter_points() * term_stride, term_stride});
   });
 }
 
@@ -107,7 +107,7 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
   const Plan& plan = task.plan;
   const Index width = products.width, taps = conv.taps(), terms = plan.terms(), cell = chunk.in.count * width;
   const Scratch<T> own_taps(task.packed ? 0 : taps * cell),
-      own_terms(plan.shared ? 0 : terms * (cell + kLine));
+      own_terms(plan.shared ? 0 : plan.filter_terms() * (cell + kLine));
   const T* filters = own_terms;
   Upcoming later;  // the filters of a later chunk, before their transform
   if (plan.shared) {
@@ -124,7 +124,7 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
   const Upcoming results = chunk.in.end() == conv.in_channels ? overwritten(task, chunk) : Upcoming{};
   const T* const tiles = inputs.chunk(chunk.in);
   const auto inputs_of = [&](Index place) { return tiles + order[place].number * inputs.term_stride; };
-  const auto filters_of = [&](Index place) { return filters + order[place].number * (cell + kLine); };
+  const auto filters_of = [&](Index place) { return filters + order[place].filter * (cell + kLine); };
   Product product{inputs.tiles,     width,           chunk.in.count, {nullptr, inputs.pitch, 1},
                   {nullptr, width}, {nullptr, width}};
   product.in_pairs = true;
@@ -132,7 +132,7 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
     product.a.data = inputs_of(i);
     product.b.data = filters_of(i);
     product.c.data = products.data + order[i].plane * products.stride;
-    product.beta = chunk.in.first || !order[i].first();
+    product.beta = chunk.in.first || !order[i].first_of_plane();
     product.upcoming[0] = {filters_of(i + 1), cell};
     product.upcoming[1] =
         results.count ? results.part({i, 1}, terms) : Upcoming{inputs_of(i + 1), inputs.term_stride};
@@ -215,7 +215,7 @@ void winograd_group_round(const GradientRound& round, Index group) {
   const Plan& plan = round.sum.plan;
   const Range in = round.channels.in, out = round.channels.out;
   const Index most = std::min(plan.chunk, in.count) * std::min(kPanel, round_up(out.count, kLanes));
-  const Index chunk_size = plan.terms() * (most + kLine),
+  const Index chunk_size = plan.filter_terms() * (most + kLine),
               chunks = ceil_div(in.count, plan.chunk) * ceil_div(out.count, kPanel);
   const View<const T> x = p.x.slice(kC, {group * p.in_channels + in.first, in.count});
   const Terms order(plan);
@@ -240,14 +240,14 @@ void winograd_group_round(const GradientRound& round, Index group) {
         const Index width = grads.width, cell = chunk.count * width;
         Product product{chunk.count,      width,           inputs.tiles, {nullptr, 1, inputs.pitch},
                         {nullptr, width}, {nullptr, width}};
-        product.beta = b > round.blocks.first;
         for (Index i = 0; i < plan.terms(); i++) {
           const Term term = order[i], next = order[i + 1];
           product.a.data = tiles + term.number * inputs.term_stride;
           product.b.data = grads.data + term.plane * grads.stride;
-          product.c.data = sum + term.number * (cell + kLine);
+          product.c.data = sum + term.filter * (cell + kLine);
+          product.beta = b > round.blocks.first || !term.first_of_filter;
           product.upcoming[0] = {tiles + next.number * inputs.term_stride, inputs.term_stride};
-          product.upcoming[1] = builds_up ? Upcoming{sum + next.number * (cell + kLine), cell}
+          product.upcoming[1] = builds_up ? Upcoming{sum + next.filter * (cell + kLine), cell}
                                           : Upcoming{grads.data + next.plane * grads.stride, grads.stride};
           multiply_in_runs(product, kWinogradChunk);
         }
