@@ -74,26 +74,31 @@ class Blocks {
   }
 
  private:
-  // Tries finer cuts of the rows, each with the number of images that makes
-  // the blocks a multiple of `workers`.
+  // Tries finer cuts of the rows or the columns, and of the images.
   void balance(Index units, Index workers) {
     const auto size = [](const Blocks& b) {
       return b.images_.largest_units() * b.rows_.largest_units() * b.columns_.largest_units();
     };
-    // Each block costs a little on top, and rows cut apart share their borders.
+    // Each block costs a little on top, rows cut apart share their borders, and columns make short runs too.
     const auto time = [&](const Blocks& b) {
-      return double(ceil_div(b.count(), workers)) *
-             (double(size(b)) * (b.rows_.parts > 1 ? 1.03 : 1) + double(units) / 32);
+      return double(ceil_div(b.count(), workers)) * (double(size(b)) * (b.columns_.parts > 1 ? 1.1
+                                                                        : b.rows_.parts > 1  ? 1.03
+                                                                                             : 1) +
+                                                     double(units) / 32);
     };
-    Blocks other = *this;
-    Side& side = rows_.units() > 1 ? other.rows_ : other.columns_;
     const Index finer = images_.size < 8 * workers ? workers : 0;  // many images balance without it
-    for (const Index last = std::min(side.parts + finer, side.units()); side.parts <= last; side.parts++) {
-      const Index each = other.rows_.parts * other.columns_.parts;
-      const Index fewest =
-          ceil_div(images_.size, units / (other.rows_.largest_units() * other.columns_.largest_units()));
-      other.images_.parts = std::min(round_up(fewest * each, workers) / each, images_.size);
-      if (time(other) < time(*this)) *this = other;
+    const Blocks start = *this;
+    for (Side Blocks::* const cut : {&Blocks::rows_, &Blocks::columns_}) {
+      Blocks other = start;
+      Side& side = other.*cut;
+      for (const Index last = std::min(side.parts + finer, side.units()); side.parts <= last; side.parts++) {
+        const Index fewest =
+            ceil_div(images_.size, units / (other.rows_.largest_units() * other.columns_.largest_units()));
+        for (Index& parts = other.images_.parts = fewest; parts <= std::min(fewest + workers, images_.size);
+             parts++) {
+          if (time(other) < time(*this)) *this = other;
+        }
+      }
     }
   }
 

@@ -1,6 +1,8 @@
 #include <bit>
 #include <cmath>
 #include <stdexcept>
+#include <tuple>
+#include <vector>
 
 #include "core/planner.h"
 
@@ -52,7 +54,7 @@ Plan Planner::cut(const Choice& choice, int threads) const {
   return plan;
 }
 
-Plan Planner::choose(Algorithm algorithm) const {
+Plan Planner::compare(Algorithm algorithm) const {
   Choice best = direct(false);
   const auto consider = [&](const Choice& other) {
     if (other.cycles < best.cycles) best = other;
@@ -82,6 +84,21 @@ Plan Planner::choose(Algorithm algorithm) const {
           "algorithm 'winograd' would need too much scratch for this kernel; use 'auto'");
   }
   return cut(best);
+}
+
+Plan Planner::choose(Algorithm algorithm) const {
+  using Question = std::tuple<ConvShape, Layouts, const Machine*, bool, Packing, Index, Algorithm, int>;
+  constexpr int kBits = 7;
+  thread_local std::vector<std::pair<Question, Plan>> recent(1 << kBits);
+  const Question question{*this,   layouts, &machine,  gradient,
+                          packing, unit,    algorithm, threads_for(INFINITY)};
+  std::uint64_t hash = gradient;
+  for (const Index size : {images, groups, in_channels, out_channels, rows.outputs, rows.taps, rows.stride,
+                           rows.pad, columns.outputs, columns.taps, columns.pad})
+    hash = (hash + size) * 0x9E3779B97F4A7C15;
+  auto& entry = recent[hash >> (64 - kBits)];
+  if (entry.first != question) entry = {question, compare(algorithm)};
+  return entry.second;
 }
 
 bool Planner::suits(const Choice& choice) const {

@@ -65,6 +65,8 @@ struct Layouts {
   bool adjacent_filters = false;  // their input channels are
   bool adjacent_outputs = false;  // the output channels of their gradient are
   Index filter_run = 0;  // their adjacent taps, if they are neither in C order nor have adjacent channels
+
+  bool operator==(const Layouts&) const = default;
 };
 
 // A task's share of the channels. `out` and `in` count within a group.

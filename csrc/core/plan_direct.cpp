@@ -98,7 +98,8 @@ bool Planner::can_trim() const {
     return axis.dilation <= axis.inputs && axis.live_taps({0, 1}).count &&
            axis.live_taps({axis.outputs - 1, 1}).count;
   };
-  return !gradient && in_channels >= machine.lanes && pads(outputs()) && keeps(rows) && keeps(columns);
+  return !gradient && (in_channels >= machine.lanes || in_channels * columns.taps >= 2 * machine.lanes) &&
+         pads(outputs()) && keeps(rows) && keeps(columns);
 }
 
 Choice Planner::direct(bool trims) const {

@@ -70,6 +70,9 @@ struct Planner : ConvShape {
 
   Plan cut(const Choice& choice, int threads) const;
   Plan cut(const Choice& choice) const { return cut(choice, threads_for(choice.cycles)); }
+  Plan compare(Algorithm algorithm) const;
+
+  // The same, but each thread remembers its recent plans.
   Plan choose(Algorithm algorithm) const;
 
   // Whether a choice for this shape also works with these layouts and this unit.
@@ -100,12 +103,13 @@ struct Planner : ConvShape {
   Index rows_together() const { return rows.outputs <= kNarrow ? rows.outputs : 1; }
 
   // A multiply-add for each vector of output channels. A tile of one vector loads as often as it multiplies,
-  // unless it is the only one and takes `adjacent` steps in pairs.
+  // unless it is the only one and takes `adjacent` steps, or rows of a gradient, in pairs.
   double multiply(Index depth, bool adjacent) const {
     constexpr double kLone = 0.51;
     constexpr double kPaired = 1.2;
     constexpr double kPairedHalf = 1;
-    if (adjacent && !gradient && machine.takes_pairs(out_channels, depth))
+    if (adjacent && (gradient ? in_channels % 2 == 0 && machine.takes_pairs(out_channels, pixels())
+                              : machine.takes_pairs(out_channels, depth)))
       return (2 * out_channels > machine.lanes ? kPaired : kPairedHalf) * kMultiply;
     const bool lone = ceil_div(out_channels, machine.lanes) % (machine.panel / machine.lanes) == 1;
     return (vectors(out_channels) + lone * kLone) * kMultiply;

@@ -112,14 +112,20 @@ Conv<T> simplified(Conv<T> conv, bool finite) {
   return conv;
 }
 
+// See Layouts::filter_run.
+template <class T>
+Index filter_run(const Filters<T>& filters, Index groups) {
+  const View<T>& first = filters.first;
+  if (filters.c_ordered(groups) || first.stride[kN] <= 1 || first.stride[kC] <= 1) return 0;
+  return first.size[kW] * (first.rows_unbroken() ? first.size[kH] : 1);
+}
+
 template <class T>
 Planner planner(const Conv<T>& conv, Packing packing) {
   Layouts all = layouts(conv.x, conv.y);
   all.planar_filters = conv.filters.c_ordered(conv.groups);
-  const View<const T>& filters = conv.filters.first;
-  all.adjacent_filters = filters.channels_adjacent();
-  if (!all.planar_filters && filters.stride[kN] > 1 && filters.stride[kC] > 1)
-    all.filter_run = filters.size[kW] * (filters.rows_unbroken() ? filters.size[kH] : 1);
+  all.adjacent_filters = conv.filters.first.channels_adjacent();
+  all.filter_run = filter_run(conv.filters, conv.groups);
   return {conv, all, kernels<T>().machine, false, packing, conv.epilogue.pool ? 2 : 1};
 }
 

@@ -21,6 +21,7 @@ struct GradientJob {
     problem = p;
     Layouts all = layouts(p.x, p.grad_y);
     all.adjacent_outputs = p.grad_weight.stride[kN] == 1;
+    all.filter_run = filter_run(Filters<T>::of(p.grad_weight, p.groups), p.groups);
     plan = Planner{p, all, kernels<T>().machine, true}.choose(algorithm);
   }
 
@@ -75,6 +76,11 @@ void Convolution<T>::weight_grad(View<const T> x, View<const T> grad_y, View<T> 
     return;
   }
   std::vector<GradientJob<T>> jobs{{given, algorithm}};
+  // Multiplying the padding may cost less than writing the few other taps between zeros.
+  if (jobs[0].problem.weights() < given.weights() && algorithm != Algorithm::kWinograd) {
+    if (const GradientJob plain(given, Algorithm::kPlain); plain.plan.cycles < jobs[0].plan.cycles)
+      jobs = {plain};
+  }
   bool finite = true;
   if (auto swapped = swapped_jobs(jobs[0].problem, algorithm, jobs[0].plan.cycles); !swapped.empty()) {
     jobs = std::move(swapped);

@@ -173,7 +173,8 @@ void direct_round(const GradientRound& round) {
         const GradPanel grad(round, block, {first, panel.count});
         T* const sum = sums + (panel.first - out.first) * rows;
         const Product::Left transposed{inputs.data, inputs.steps, inputs.pixels};
-        Product product{rows, width, block.pixels(), transposed, {grad.view.data, width}, {sum, width}};
+        Product product{rows, panel.count, block.pixels(), transposed, {grad.view.data, width}, {sum, width}};
+        product.twin_rows = in.count % 2 == 0 && inputs.steps[1] == inputs.steps[0] + 1;
         product.beta = i > round.blocks.first;
         if (i + 1 < round.blocks.end()) {  // each panel fetches its share of the next block
           const Block next = round.sum.plan.blocks[i + 1];

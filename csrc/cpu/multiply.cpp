@@ -97,20 +97,45 @@ CONVOLT_INLINE inline void sum_pairs(const Product& p, const T* (&a)[Rows], cons
   });
 }
 
-template <int Rows, int Vectors, Table Steps, int PairedHalves = 0>
+// The same with two rows in alternate lanes. `a` has the first row of each two.
+template <int Halves, int Twins>
+CONVOLT_INLINE inline void sum_twins(const Product& p, const T* (&a)[Twins], const T* b,
+                                     Prefetcher (&ahead)[2], Vec (&sums)[2 * Twins][1]) {
+  Vec pairs[Twins][Halves] = {};
+  Index k = 0;
+  do {
+    const Index offset = in_register(p.a.steps[k]);
+    const Vec row = in_register(load(b));
+    const Vec from_b[2] = {shuffle<[](int i) { return i / 2; }>(row, row),
+                           shuffle<[](int i) { return (kLanes + i) / 2; }>(row, row)};
+    for_tile<Twins, Halves>([&](int i, int j) { pairs[i][j] += splat_pair(a[i] + offset) * from_b[j]; });
+    b += p.b.steps.stride;
+    ahead[0].fetch();
+    ahead[1].fetch();
+  } while (++k < p.depth);
+  for_tile<Twins, 1>([&](int i, int) {
+    sums[2 * i][0] = shuffle<[](int j) { return 2 * j; }>(pairs[i][0], pairs[i][Halves - 1]);
+    sums[2 * i + 1][0] = shuffle<[](int j) { return 2 * j + 1; }>(pairs[i][0], pairs[i][Halves - 1]);
+  });
+}
+
+template <int Rows, int Vectors, Table Steps, int PairedHalves = 0, int Height = 1>
 [[gnu::flatten]] void multiply_tiles(const Product& p, Range rows, Range columns, Prefetcher* prefetchers) {
   for (Index column = columns.first; column < columns.end(); column += Vectors * kLanes) {
-    for (Index row = rows.first; row < rows.end(); row += Rows) {
+    for (Index row = rows.first; row < rows.end(); row += Rows * Height) {
       const T* a[Rows];
-      for_tile<Rows, 1>([&](int i, int) { a[i] = p.a.data + p.a.rows[row + i]; });
+      for_tile<Rows, 1>([&](int i, int) { a[i] = p.a.data + p.a.rows[row + i * Height]; });
       const T* b = p.b.data + column / kPanel * p.b.panel + column % kPanel;
       if (p.c.ahead || (p.beta != 0 && p.depth >= kLongSum)) {
         const T* c = p.c.data + column + p.c.ahead;
-        for_tile<Rows, Vectors>([&](int i, int j) { prefetch<1>(c + p.c.rows[row + i] + j * kLanes); });
+        for_tile<Rows * Height, Vectors>(
+            [&](int i, int j) { prefetch<1>(c + p.c.rows[row + i] + j * kLanes); });
       }
       Prefetcher ahead[2] = {prefetchers[0], prefetchers[1]};
-      Vec sums[Rows][Vectors] = {};
-      if constexpr (PairedHalves) {
+      Vec sums[Rows * Height][Vectors] = {};
+      if constexpr (Height == 2) {
+        sum_twins<PairedHalves>(p, a, b, ahead, sums);
+      } else if constexpr (PairedHalves) {
         sum_pairs<Steps, PairedHalves>(p, a, b, ahead, sums);
       } else {
         sum_steps<Steps>(p, a, b, ahead, sums);
@@ -180,6 +205,11 @@ constexpr auto kPairKernels = tile_table<kNarrowTileRows>([]<int Rows, int Halve
   return &multiply_tiles<Rows, 1, Steps, kHalves>;
 });
 
+constexpr auto kTwinKernels = tile_table<kNarrowTileRows>([]<int Rows, int Halves> {
+  constexpr int kHalves = kMachine.has_pairs() ? std::min(Halves, 2) : 0;
+  return &multiply_tiles < Rows, 1, kNoTable, kHalves, kHalves ? 2 : 1 > ;
+});
+
 constexpr int kDotRows = kTileRows - (kTileVectors < 4);
 constexpr auto kDotKernels =
     tile_table<kDotRows>([]<int Rows, int Columns> { return &add_dot_tile<Rows, Columns>; });
@@ -188,13 +218,15 @@ constexpr auto kDotKernels =
 void multiply_columns(const Product& p, Range columns, Index vectors) {
   const bool paired = p.in_pairs && kMachine.takes_pairs(p.columns, p.depth) && p.b.steps.stride == kLanes &&
                       (p.a.steps.table || p.a.steps.stride == 1);
-  const auto& kernels = p.a.steps.table   ? (paired ? kPairKernels<kTableOfA> : kTileKernels<kTableOfA>)
+  const bool twins = p.twin_rows && kMachine.takes_pairs(p.columns, p.depth);
+  const Index rows = p.rows >> twins;
+  const auto& kernels = twins             ? kTwinKernels
+                        : p.a.steps.table ? (paired ? kPairKernels<kTableOfA> : kTileKernels<kTableOfA>)
                         : p.b.steps.table ? kTileKernels<kTableOfB>
                                           : (paired ? kPairKernels<kNoTable> : kTileKernels<kNoTable>);
-  const auto* kernel = &kernels[(paired ? 2 * p.columns > kLanes : vectors - 1) * kNarrowTileRows];
-  const Index tiles =
-      vectors == kTileVectors ? ceil_div(p.rows, kTileRows) : ceil_div(p.rows, kNarrowTileRows);
-  const Index height = p.rows / tiles, tall_rows = p.rows % tiles * (height + 1);
+  const auto* kernel = &kernels[(paired || twins ? 2 * p.columns > kLanes : vectors - 1) * kNarrowTileRows];
+  const Index tiles = vectors == kTileVectors ? ceil_div(rows, kTileRows) : ceil_div(rows, kNarrowTileRows);
+  const Index height = rows / tiles, tall_rows = rows % tiles * (height + 1) << twins;
   const Index depth = paired ? std::max<Index>(p.depth / 2, 1) : p.depth;
   Prefetcher prefetchers[2];
   for (int i = 0; i < 2; i++) {

@@ -54,7 +54,8 @@ struct Product {
   T alpha = 1, beta = 0;
   const T *column_bias = nullptr, *row_bias = nullptr;
   bool relu = false;
-  bool in_pairs = false;  // one vector of columns may take two steps at a time, which changes bits
+  bool in_pairs = false;   // one vector of columns may take two steps at a time, which changes bits
+  bool twin_rows = false;  // each odd row of `a` starts one element after the row before it
   Upcoming upcoming[2] = {};
 };
 

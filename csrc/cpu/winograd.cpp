@@ -240,6 +240,7 @@ void winograd_group_round(const GradientRound& round, Index group) {
         const Index width = grads.width, cell = chunk.count * width;
         Product product{chunk.count,      width,           inputs.tiles, {nullptr, 1, inputs.pitch},
                         {nullptr, width}, {nullptr, width}};
+        product.twin_rows = chunk.count % 2 == 0;
         for (Index i = 0; i < plan.terms(); i++) {
           const Term term = order[i], next = order[i + 1];
           product.a.data = tiles + term.number * inputs.term_stride;
