@@ -129,8 +129,9 @@ def crashes_pytorch(problem: Problem) -> bool:
     """PyTorch 2.13 corrupts the heap, or hangs, in the weight gradient of some of these."""
     conv = problem.conv
     if problem.layout == "NCHW":
-        return conv.in_channels < 4 and conv.padding[0] > conv.size[0]
-    return conv.kernel == (1, 1) and conv.stride != (1, 1) and 1 < conv.in_channels < 16
+        tall_kernel = conv.padding[0] >= max(conv.size[0] - 1, 4) and conv.kernel[1] <= 7
+        return tall_kernel or (conv.in_channels < 4 and conv.padding[0] > conv.size[0])
+    return conv.kernel == (1, 1) and conv.stride != (1, 1) and conv.in_channels < 16
 
 
 def draw_problems(seed: int) -> Iterator[Problem]:
