@@ -16,7 +16,7 @@ inline bool crowds_cache(Index bytes) { return bytes % 1024 == 0; }
 
 // One instruction set with one element type. A panel is the width of the micro-kernel's register tile.
 struct Machine {
-  Index element_bytes, lanes, panel;
+  Index element_bytes, lanes, panel, registers;
 
   Index line() const { return kCacheLine / element_bytes; }
 

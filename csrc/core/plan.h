@@ -168,16 +168,19 @@ struct Sliding {
   Index stride = 1;         // in steps
   Index most = 1;           // adjacent taps that share the inputs that are loaded
 
-  Sliding(const ConvShape& shape, bool down) {
+  Sliding(const ConvShape& shape, bool down, const Machine& machine) {
     const Axis& axis = down ? shape.rows : shape.columns;
     const bool mixes = !down && shape.in_channels * shape.out_channels > 1;
     step = axis.stride;
     if (axis.stride == 2 && axis.dilation == 1) {
       step = 1, stride = 2, most = mixes ? 3 : 5;
     } else if (axis.stride == 1 && (axis.dilation == 1 || 4 * axis.dilation <= axis.outputs)) {
-      step = spacing = axis.dilation, most = mixes ? 3 : 7;
+      step = spacing = axis.dilation, most = mixes ? 3 : longest(machine);
     }
   }
+
+  // The weights of a run stay in registers.
+  static constexpr Index longest(const Machine& machine) { return machine.registers > 16 ? 7 : 5; }
 
   // The kernels are compiled for runs of 1, 2, 3, 5 and 7 taps.
   Index run(Index taps) const {

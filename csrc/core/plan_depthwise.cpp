@@ -22,7 +22,7 @@ struct StripCost {
     constexpr double kRowOutput = 5.7;    // fetching and storing a vector of a row
     constexpr double kPixelOutput = 9.9;  // the same for a vector of a pixel
     constexpr double kGradient = 1.3;     // its time over that of the forward pass
-    const Sliding sliding(p, down);
+    const Sliding sliding(p, down, p.machine);
     const Axis &along = down ? p.rows : p.columns, &across = down ? p.columns : p.rows;
     const double runs = double(ceil_div(along.taps, sliding.most)), taps = double(along.taps);
     const double loads =
@@ -46,7 +46,7 @@ bool Planner::is_depthwise() const {
 }
 
 bool Planner::slides_down() const {
-  const Sliding sliding(*this, true);
+  const Sliding sliding(*this, true, machine);
   return taps() * in_channels <= 4 * kDepthRun && layouts.contiguous_rows && unit == 1 &&
          sliding.stride == columns.stride;
 }
@@ -84,7 +84,7 @@ void Planner::cut_depthwise(Plan& plan) const {
     plan.staged = by_planes || crowded || unit > 1;
     cut_channelwise(plan, *this, plane_vectors, 2, block_multiple(plan), machine);
   } else {
-    cut_planewise(plan, *this, kStrip * Sliding(*this, true).spacing);
+    cut_planewise(plan, *this, kStrip * Sliding(*this, true, machine).spacing);
   }
   plan.shared_bytes =
       taps() * in_channels * (groups * out_channels + 3 * machine.line()) * machine.element_bytes;

@@ -43,6 +43,7 @@ struct Convolve {
       return write([](T* to, Vec sum, Index n) { store_alternate(to, sum, n); });
     if (Visit::kOfPlane) return write([](T* to, Vec sum, Index n) { store(to, sum, n); });
     if (streams) return write([](T* to, Vec sum, Index) { stream(to, sum); });
+    if (whole(visit.y_lanes)) return write([](T* to, Vec sum, Index) { store(to, sum); });
     const Lanes used = Lanes::of({0, visit.y_lanes}).held();
     write([&](T* to, Vec sum, Index) { used.store(to, sum); });
   }

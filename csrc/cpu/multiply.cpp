@@ -9,9 +9,9 @@ enum Table { kNoTable, kTableOfA, kTableOfB };
 
 struct Prefetcher {
   const char* next;
-  Index step, jump;  // bytes from one step to the next, and more from one tile to the next
+  Index step, jump;  // bytes from one step to the next, and from one tile to the next
 
-  CONVOLT_INLINE void fetch() { prefetch(next += step); }
+  CONVOLT_INLINE void fetch() { prefetch(next = in_register(next + step)); }
 };
 
 template <int Rows, int Columns, class Body>
@@ -23,13 +23,24 @@ CONVOLT_INLINE inline void for_tile(Body body) {
   }
 }
 
+// Points at every `Step`-th row from `first` on.
+template <int Step = 1, class Element, int Rows>
+CONVOLT_INLINE inline void point(Element* (&to)[Rows], Element* data, Offsets rows, Index first) {
+  if (rows.table) {
+    for_tile<Rows, 1>([&](int i, int) { to[i] = data + rows.table[first + i * Step]; });
+  } else {
+    data += first * rows.stride;
+    for_tile<Rows, 1>([&](int i, int) { to[i] = data = in_register(i ? data + Step * rows.stride : data); });
+  }
+}
+
 template <int Rows, int Vectors>
 CONVOLT_INLINE inline void store_tile(const Product& p, Vec (&sums)[Rows][Vectors], Index row, Index column) {
   const Index tail = std::min(kLanes, p.columns - column - (Vectors - 1) * kLanes);
   const auto lanes = [&](int j) { return j == Vectors - 1 ? tail : kLanes; };
   const auto each = [](auto body) CONVOLT_INLINE { for_tile<Rows, Vectors>(body); };
   T* c[Rows];
-  for_tile<Rows, 1>([&](int i, int) { c[i] = p.c.data + p.c.rows[row + i] + column; });
+  point(c, p.c.data + column, p.c.rows, row);
   if (p.alpha != 1) each([&](int i, int j) { sums[i][j] *= p.alpha; });
   if (p.beta != 0) each([&](int i, int j) { sums[i][j] += p.beta * load(c[i] + j * kLanes, lanes(j)); });
   if (p.column_bias)
@@ -42,10 +53,12 @@ CONVOLT_INLINE inline void store_tile(const Product& p, Vec (&sums)[Rows][Vector
 template <Table Steps, int Rows, int Vectors>
 CONVOLT_INLINE inline void sum_steps(const Product& p, const T* (&a)[Rows], const T* b,
                                      Prefetcher (&ahead)[2], Vec (&sums)[Rows][Vectors]) {
-  Index k = 0, a_offset = 0;
+  const Index* const end =
+      (Steps == kTableOfA ? p.a.steps.table : p.b.steps.table) + (Steps != kNoTable) * p.depth;
+  Index k = -p.depth, a_offset = 0;
   do {
-    if constexpr (Steps == kTableOfA) a_offset = p.a.steps.table[k];
-    const T* b_row = Steps == kTableOfB ? b + p.b.steps.table[k] : b;
+    if constexpr (Steps == kTableOfA) a_offset = end[k];
+    const T* b_row = Steps == kTableOfB ? b + end[k] : b;
     Vec from_b[Vectors];
     for_tile<1, Vectors>([&](int, int j) { from_b[j] = load(b_row + j * kLanes); });
     for_tile<Rows, Vectors>([&](int i, int j) { sums[i][j] += element(a[i] + a_offset) * from_b[j]; });
@@ -54,7 +67,7 @@ CONVOLT_INLINE inline void sum_steps(const Product& p, const T* (&a)[Rows], cons
     // The narrower the tile, the fewer load slots it has to spare.
     if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) ahead[0].fetch();
     if constexpr (Vectors > 1 && kVectorBytes == kCacheLine && Steps != kTableOfB) ahead[1].fetch();
-  } while (++k < p.depth);
+  } while (++k);
 }
 
 // A tile of one vector would load more than it multiplies. With two steps in alternate lanes, one load of `a`
@@ -119,31 +132,29 @@ CONVOLT_INLINE inline void sum_twins(const Product& p, const T* (&a)[Twins], con
   });
 }
 
+// One call for each tile leaves all registers to its loop.
 template <int Rows, int Vectors, Table Steps, int PairedHalves = 0, int Height = 1>
-[[gnu::flatten]] void multiply_tiles(const Product& p, Range rows, Range columns, Prefetcher* prefetchers) {
-  for (Index column = columns.first; column < columns.end(); column += Vectors * kLanes) {
-    for (Index row = rows.first; row < rows.end(); row += Rows * Height) {
-      const T* a[Rows];
-      for_tile<Rows, 1>([&](int i, int) { a[i] = p.a.data + p.a.rows[row + i * Height]; });
-      const T* b = p.b.data + column / kPanel * p.b.panel + column % kPanel;
-      if (p.c.ahead || (p.beta != 0 && p.depth >= kLongSum)) {
-        const T* c = p.c.data + column + p.c.ahead;
-        for_tile<Rows * Height, Vectors>(
-            [&](int i, int j) { prefetch<1>(c + p.c.rows[row + i] + j * kLanes); });
-      }
-      Prefetcher ahead[2] = {prefetchers[0], prefetchers[1]};
-      Vec sums[Rows * Height][Vectors] = {};
-      if constexpr (Height == 2) {
-        sum_twins<PairedHalves>(p, a, b, ahead, sums);
-      } else if constexpr (PairedHalves) {
-        sum_pairs<Steps, PairedHalves>(p, a, b, ahead, sums);
-      } else {
-        sum_steps<Steps>(p, a, b, ahead, sums);
-      }
-      for (int i = 0; i < 2; i++) prefetchers[i].next = ahead[i].next + ahead[i].jump;
-      store_tile(p, sums, row, column);
-    }
+[[gnu::flatten]] void multiply_tile(const Product& p, Index row, Index column, const T* b,
+                                    Prefetcher* prefetchers) {
+  if (p.c.ahead || (p.beta != 0 && p.depth >= kLongSum)) {
+    T* c[Rows * Height];
+    point(c, p.c.data + column + p.c.ahead, p.c.rows, row);
+    for_tile<Rows * Height, Vectors>([&](int i, int j) {
+      if (j * kLanes % kLine == 0) prefetch<1>(c[i] + j * kLanes);
+    });
   }
+  const T* a[Rows];
+  point<Height>(a, p.a.data, p.a.rows, row);
+  Prefetcher ahead[2] = {prefetchers[0], prefetchers[1]};
+  Vec sums[Rows * Height][Vectors] = {};
+  if constexpr (Height == 2) {
+    sum_twins<PairedHalves>(p, a, b, ahead, sums);
+  } else if constexpr (PairedHalves) {
+    sum_pairs<Steps, PairedHalves>(p, a, b, ahead, sums);
+  } else {
+    sum_steps<Steps>(p, a, b, ahead, sums);
+  }
+  store_tile(p, sums, row, column);
 }
 
 template <int Rows, int Columns>
@@ -196,18 +207,18 @@ constexpr int tallest_tile(Index vectors) { return vectors == kTileVectors ? kTi
 
 template <Table Steps>
 constexpr auto kTileKernels = tile_table<kNarrowTileRows>([]<int Rows, int Vectors> {
-  return &multiply_tiles<std::min(Rows, tallest_tile(Vectors)), Vectors, Steps>;
+  return &multiply_tile<std::min(Rows, tallest_tile(Vectors)), Vectors, Steps>;
 });
 
 template <Table Steps>
 constexpr auto kPairKernels = tile_table<kNarrowTileRows>([]<int Rows, int Halves> {
   constexpr int kHalves = kMachine.has_pairs() ? std::min(Halves, 2) : 0;
-  return &multiply_tiles<Rows, 1, Steps, kHalves>;
+  return &multiply_tile<Rows, 1, Steps, kHalves>;
 });
 
 constexpr auto kTwinKernels = tile_table<kNarrowTileRows>([]<int Rows, int Halves> {
   constexpr int kHalves = kMachine.has_pairs() ? std::min(Halves, 2) : 0;
-  return &multiply_tiles < Rows, 1, kNoTable, kHalves, kHalves ? 2 : 1 > ;
+  return &multiply_tile < Rows, 1, kNoTable, kHalves, kHalves ? 2 : 1 > ;
 });
 
 constexpr int kDotRows = kTileRows - (kTileVectors < 4);
@@ -235,10 +246,17 @@ void multiply_columns(const Product& p, Range columns, Index vectors) {
     const Index share = count ? std::min(kCacheLine, ceil_div(count * sizeof(T), turns)) : 0,
                 step = stride * Index(sizeof(T));
     prefetchers[i] = {reinterpret_cast<const char*>(count ? data : p.b.data) - step, stride ? step : share,
-                      stride ? share - depth * step : 0};
+                      stride ? share : share * depth};
   }
-  if (tall_rows) kernel[height](p, {0, tall_rows}, columns, prefetchers);
-  kernel[height - 1](p, {tall_rows, p.rows - tall_rows}, columns, prefetchers);
+  for (Index column = columns.first; column < columns.end(); column += vectors * kLanes) {
+    const T* const b = p.b.data + column / kPanel * p.b.panel + column % kPanel;
+    for (Index row = 0; row < p.rows;) {
+      const Index count = height + (row < tall_rows);
+      kernel[count - 1](p, row, column, b, prefetchers);
+      for (Prefetcher& ahead : prefetchers) ahead.next += ahead.jump;
+      row += count << twins;
+    }
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 // namespace of its own.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -33,20 +34,20 @@ using Int = std::int64_t;
 
 // The register tile of the micro-kernel is kTileRows by kTileVectors, or kNarrowTileRows by fewer vectors.
 #if defined(__AVX512F__)
-constexpr int kVectorBytes = 64, kTileRows = 6, kTileVectors = 4;
+constexpr int kVectorBytes = 64, kRegisters = 32, kTileRows = 6, kTileVectors = 4;
 #elif defined(__AVX2__)
-constexpr int kVectorBytes = 32, kTileRows = 6, kTileVectors = 2;
+constexpr int kVectorBytes = 32, kRegisters = 16, kTileRows = 6, kTileVectors = 2;
 #elif defined(__ARM_NEON) && !defined(CONVOLT_GENERIC)
-constexpr int kVectorBytes = 16, kTileRows = 8, kTileVectors = 2;
+constexpr int kVectorBytes = 16, kRegisters = 32, kTileRows = 8, kTileVectors = 2;
 #else
-constexpr int kVectorBytes = 16, kTileRows = 5, kTileVectors = 2;
+constexpr int kVectorBytes = 16, kRegisters = 16, kTileRows = 5, kTileVectors = 2;
 #endif
 constexpr int kNarrowTileRows = 8;
 
 constexpr Index kLanes = kVectorBytes / sizeof(T);
 constexpr Index kPanel = kTileVectors * kLanes;  // columns of a register tile
 constexpr Index kLine = kCacheLine / sizeof(T);
-constexpr Machine kMachine{sizeof(T), kLanes, kPanel};
+constexpr Machine kMachine{sizeof(T), kLanes, kPanel, kRegisters};
 
 typedef T Vec __attribute__((vector_size(kVectorBytes)));
 typedef Int IntVec __attribute__((vector_size(kVectorBytes)));
@@ -142,21 +143,30 @@ CONVOLT_INLINE inline Vec load(const T* p, Index n) {
 #endif
 }
 
+// The same for n < 2 * Part, by halves. That takes an AMD Zen 3 a third of the time of a masked store.
+template <int Part = kLanes / 2>
+CONVOLT_INLINE inline void store_parts(T* p, Vec v, Index n) {
+  typedef T Piece __attribute__((vector_size(Part * sizeof(T)), aligned(1)));
+  if (n & Part) {
+    Piece piece;
+    std::memcpy(&piece, &v, sizeof piece);
+    *reinterpret_cast<Piece*>(p) = piece;
+    p += Part, v = shuffle<[](int i) { return i ^ Part; }>(v, v);
+  }
+  if constexpr (Part > 1) store_parts<Part / 2>(p, v, n);
+}
+
 CONVOLT_INLINE inline void store(T* p, Vec v, Index n) {
   if (whole(n)) return store(p, v);
 #if defined(__AVX512F__)
   CONVOLT_TYPED(_mm512_mask_storeu)(p, (1u << n) - 1, v);
-#elif defined(__AVX2__)
-  CONVOLT_TYPED(_mm256_maskstore)(p, __m256i(lane_numbers() < Int(n)), v);
 #else
-  CONVOLT_UNROLL
-  for (int i = 0; i < kLanes - 1; i++) {
-    if (i < n) p[i] = v[i];
-  }
+  store_parts(p, v, n);
 #endif
 }
 
-// Any run of a vector's lanes, for loads and stores that touch no other memory.
+// Any run of a vector's lanes, for loads that touch no other memory. Stores take runs from lane 0 that are
+// not whole().
 struct Lanes {
 #if defined(__AVX512F__)
   std::uint16_t mask;
@@ -171,21 +181,28 @@ struct Lanes {
     asm("" : "+Yk"(same.mask));
     return same;
   }
+#elif defined(__AVX2__)
+  IntVec mask;
+
+  CONVOLT_INLINE static Lanes of(Range run) {
+    return {(lane_numbers() >= Int(run.first)) & (lane_numbers() < Int(run.end()))};
+  }
+  CONVOLT_INLINE Vec load(const T* p) const { return CONVOLT_TYPED(_mm256_maskload)(p, __m256i(mask)); }
+  CONVOLT_INLINE void store(T* p, Vec v) const {
+    store_parts(p, v, std::bit_width(unsigned(CONVOLT_TYPED(_mm256_movemask)(Vec(mask)))));
+  }
+  CONVOLT_INLINE Lanes held() const { return *this; }
 #else
   int first, end;
 
   CONVOLT_INLINE static Lanes of(Range run) { return {int(run.first), int(run.end())}; }
   CONVOLT_INLINE Vec load(const T* p) const {
-#if defined(__AVX2__)
-    return CONVOLT_TYPED(_mm256_maskload)(p, __m256i((lane_numbers() >= first) & (lane_numbers() < end)));
-#else
     if (end - first == kLanes) return CONVOLT_TARGET::load(p);
     Vec v{};
     for (int i = first; i < end; i++) v[i] = p[i];
     return v;
-#endif
   }
-  CONVOLT_INLINE void store(T* p, Vec v) const { CONVOLT_TARGET::store(p, v, end); }  // for runs from lane 0
+  CONVOLT_INLINE void store(T* p, Vec v) const { store_parts(p, v, end); }
   CONVOLT_INLINE Lanes held() const { return *this; }
 #endif
 };
@@ -242,7 +259,11 @@ inline void store_alternate(T* p, Vec v, Index n) {
   CONVOLT_TYPED(_mm512_mask_storeu)(p + kLanes, mask >> kLanes,
                                     shuffle<[](int i) { return (kLanes + i) / 2; }>(v, v));
 #else
-  for (Index i = 0; i < n; i++) p[2 * i] = v[i];
+  CONVOLT_UNROLL
+  for (int i = 0; i < kLanes; i++) {
+    if (i == n) break;
+    p[2 * i] = v[i];
+  }
 #endif
 }
 

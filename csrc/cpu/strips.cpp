@@ -14,7 +14,7 @@ Axis local(const Axis& axis, Range outputs) {
 
 Patch::Patch(const ConvShape& shape, const Block& block, const Shape& x, const Shape& y, Index pitch,
              bool down)
-    : sliding(shape, down),
+    : sliding(shape, down, kMachine),
       down_(down),
       along_(down ? local(shape.rows, block.rows) : local(shape.columns, block.columns)),
       across_(down ? local(shape.columns, block.columns) : local(shape.rows, block.rows)),

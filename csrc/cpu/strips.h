@@ -14,7 +14,7 @@
 namespace convolt::CONVOLT_TARGET {
 
 // The strips side by side whose sums fit the registers.
-constexpr int kStrips = kTileRows * kTileVectors >= 2 * kStrip ? 2 : 1;
+constexpr int kStrips = kRegisters / (2 * kStrip);
 
 enum Vectors {
   kOfChannels,  // strips go along the rows
@@ -80,7 +80,8 @@ class Patch {
   const Index weight_across_, input_along_, input_across_, output_along_, output_across_;  // strides
 };
 
-constexpr Index kShares = 3;  // lines that share what a visit fetches: a burst of prefetches would stall
+// The lines that share what a visit fetches, since a burst of prefetches would stall.
+constexpr Index kShares = kStrips * kVectorBytes > kCacheLine ? 3 : 1;
 
 // Rows of memory that later strips will need: as much as one visit reads, or several `times` that.
 template <int Stride>
@@ -143,7 +144,7 @@ struct Visit {
   CONVOLT_INLINE void for_each_line(Body body) const {
     const T* const corner = x + strips.input;
     for (const Line *line = strips.lines, *end = strips.end; line < end; line++) {
-      if (const Index number = line - strips.lines; number < kShares) fetch(number);
+      if (const Index number = line - strips.lines; kShares > 1 && number < kShares) fetch(number);
       const auto run = [&]<int Taps>() CONVOLT_INLINE {
         body.template operator()<Taps>(line->weight, [&](auto use) CONVOLT_INLINE {
           CONVOLT_UNROLL
@@ -157,13 +158,14 @@ struct Visit {
         run.template operator()<2>();
       } else if (Kind == kOfGroups || line->taps == 1) {
         run.template operator()<1>();
-      } else if (Stride == 2 || line->taps == 5) {
+      } else if (Stride == 2 || Sliding::longest(kMachine) == 5 || line->taps == 5) {
         run.template operator()<5>();
       } else {
         run.template operator()<7>();
       }
     }
-    for (Index number = strips.end - strips.lines; number < kShares; number++) fetch(number);
+    for (Index number = kShares > 1 ? strips.end - strips.lines : 0; number < kShares; number++)
+      fetch(number);
   }
 
  private:
