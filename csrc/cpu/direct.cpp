@@ -18,6 +18,16 @@ void multiply_taps(const Product& whole, Range rows, Range columns, Index all_co
   });
 }
 
+// A tile of a weight gradient reads the same channels of each pixel and image. Those may fall into so few
+// sets of the second-level cache that they are gone before the next tile reads them again.
+bool crowds_second_cache(const WeightGrad<T>& p, const Block& block) {
+  constexpr Index kWays = 16, kCrowdingBytes = 16 << 10;
+  const Index spacing = std::gcd(p.x.stride[kW] * Index(sizeof(T)), kCrowdingBytes);
+  return (block.pixels() * spacing > l2_cache_bytes() && p.taps() * p.out_channels > 2 * kPanel) ||
+         (block.images.count > kWays && p.taps() > 1 &&
+          p.x.stride[kN] * Index(sizeof(T)) % kCrowdingBytes == 0);
+}
+
 }  // namespace
 
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to) {
@@ -161,13 +171,8 @@ void direct_round(const GradientRound& round) {
     const Range x_channels{group * p.in_channels + in.first, in.count};
     for (Index i = round.blocks.first; i < round.blocks.end(); i++) {
       const Block block = round.sum.plan.blocks[i];
-      // A tile reads the same cell of each image, and those may fall into a few sets of the second-level
-      // cache.
-      constexpr Index kWays = 16, kCrowdingBytes = 16 << 10;
-      const bool crowded = block.images.count > kWays && p.taps() > 1 &&
-                           p.x.stride[kN] * Index(sizeof(T)) % kCrowdingBytes == 0;
       const DirectBlock inputs(p, p.x.slice(kC, x_channels), block, in.count,
-                               crowded ? DirectBlock::kCopied : DirectBlock::kPadded);
+                               crowds_second_cache(p, block) ? DirectBlock::kCopied : DirectBlock::kPadded);
       for_each_piece(out, kPanel, [&](Range panel) {
         const Index first = group * p.out_channels + panel.first, width = round_up(panel.count, kLanes);
         const GradPanel grad(round, block, {first, panel.count});

@@ -87,16 +87,16 @@ Upcoming next_inputs(const Conv<T>& conv, const Block& next, Index image, Index 
   return {x.at(image, 0), span + kLine, x.stride[kC]};
 }
 
-// The product for few pixels and many filters, which may come from memory. It takes some filters at a time
-// and fetches the next. The last `odd` pixels get vectors along their sums.
-void multiply_by_filters(const Product& whole, Index odd) {
+// The product for many filters, which may come from memory. It takes `bytes` of them at a time and fetches
+// the next. The last `odd` pixels get vectors along their sums.
+void multiply_by_filters(const Product& whole, Index bytes, Index run, Index odd) {
   const Index depth = whole.depth, columns = whole.columns - odd;
   const Scratch<T> inputs(odd * depth);
   for (Index i = 0; i < odd; i++) {
     for (Index k = 0; k < depth; k++) inputs[i * depth + k] = whole.b.data[whole.b.steps[k] + columns + i];
   }
-  constexpr Index kFilterBytes = 32 << 10, kUnit = kTileRows * kNarrowTileRows / 2;
-  for_each_piece({0, whole.rows}, round_up(kMachine.fitting(kFilterBytes, depth), kUnit), [&](Range filters) {
+  constexpr Index kUnit = kTileRows * kNarrowTileRows / 2;
+  for_each_piece({0, whole.rows}, round_up(kMachine.fitting(bytes, depth), kUnit), [&](Range filters) {
     Product part = whole;
     part.rows = filters.count;
     part.columns = columns;
@@ -108,8 +108,7 @@ void multiply_by_filters(const Product& whole, Index odd) {
     const auto [next, count, stride] = whole.upcoming[0];
     part.upcoming[1] = {next + count * filters.first / whole.rows,
                         ceil_div(count * filters.count, whole.rows), stride};
-    // So few filters gain little from keeping the inputs in the first-level cache, so runs can be long.
-    if (columns) multiply_in_runs(part, 2 * kDepthRun);
+    if (columns) multiply_in_runs(part, run);
     if (!odd) return;
     const auto each = [&](auto body) {
       for (Index k = 0; k < part.rows; k++) {
@@ -155,7 +154,14 @@ void planar_task(const ConvTask& task) {
       product.row_bias = conv.bias ? conv.bias + out.first + k : nullptr;
       product.relu = early_relu(conv);
       product.upcoming[0] = next_inputs(conv, next, image, in.first + g * conv.in_channels);
-      plan.streams_filters ? multiply_by_filters(product, odd) : multiply_in_runs(product, kDepthRun);
+      if (plan.streams_filters) {
+        // So few filters at a time gain little from inputs in the first-level cache, so runs can be long.
+        multiply_by_filters(product, 32 << 10, 2 * kDepthRun, odd);
+      } else if (product.rows > kMachine.fitting(l2_cache_bytes() / 2, depth)) {
+        multiply_by_filters(product, l2_cache_bytes() / 4, kDepthRun, 0);
+      } else {
+        multiply_in_runs(product, kDepthRun);
+      }
     }
   }
   finish(conv, block, out.first, results);
