@@ -92,6 +92,12 @@ CASES = [
     *(Case(2, c, 2, (9, 75), (3, 5), (2, s)) for c in (3, 5, 8) for s in (1, 2, 4)),
     Case(2, 200, 20, (14, 15), (5, 5)),
     *(Case(20, 70, 8, (9, 8), k, (2, 2)) for k in ((1, 3), (3, 3), (7, 7))),
+    # Windows that cover one axis, and packed taps or planes that lie a multiple of 2 KiB apart.
+    *(Case(3, c, 20, (23, 12), k, padding=0) for c in (1, 3, 16) for k in ((4, 12), (23, 2), (23, 1))),
+    *(Case(2, c, 9, (6, 40), (6, 3), (1, 2), (0, 2)) for c in (1, 10)),
+    *(Case(2, 6, 72, (70, 11 + width), (12, 12), padding=0, groups=6) for width in (1, 3, 4)),
+    *(Case(1, c, 70, (6, 6), (5, 5), padding=0) for c in (8, 16, 33)),
+    Case(1, 16, 40, (32, 32)),
     # Dot products along the channels: every register tile, and runs of taps that merge, lie apart or are cut.
     *(Case(1, 100, k, (3, 2 * width), stride=(2, 2)) for k in (1, 2, 3, 4, 7) for width in (1, 2, 5, 8)),
     *(Case(2, 144, 6, (7, 9), stride=(2, 2), dilation=(d, d), groups=g) for d in (1, 2, 8) for g in (1, 3)),

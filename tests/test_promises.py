@@ -147,6 +147,18 @@ def test_exact_on_small_integers(backend, channels_last, channels, filters, grou
         assert all(map(np.array_equal, convolt.conv2d_backward(grad_out, x, weight, groups=groups), expected))
 
 
+@pytest.mark.parametrize("channels", [1, 7])
+def test_exact_on_small_integers_if_the_window_covers_an_axis(backend, channels_last, channels):
+    """The cells of that axis become channels, of which there are then enough for Winograd."""
+    for image, kernel in ((200, 64), (5, 64)), ((64, 200), (64, 5)):
+        x = laid_out(np.round(9 * normal(8, channels, *image)), np.float32, channels_last)
+        weight = laid_out(np.round(4 * normal(64, channels, *kernel)), np.float32, channels_last)
+        y = convolt.conv2d(x, weight)
+        assert np.array_equal(y, conv2d_im2col(x, weight))
+        expected = conv2d_im2col_backward(np.sign(y), x, weight)
+        assert all(map(np.array_equal, convolt.conv2d_backward(np.sign(y), x, weight), expected))
+
+
 def bits_at_each_thread_count(set_threads, compute):
     runs = set()
     for threads in 1, 2, 5, 2:

@@ -17,7 +17,7 @@ std::pair<Conv<T>, Plan> prepare(const Conv<T>& given, View<const T> weight, Alg
                                  Packing packing) {
   const double live_share = given.rows.live_share() * given.columns.live_share();
   Conv<T> conv = simplified(given, live_share < kLiveShare);
-  const Plan plan = planner(conv, packing).choose(algorithm);
+  const Plan plan = planner(conv, packing).choose(permitted(algorithm, given));
   const bool skips = plan.always_skips_padding() ? live_share < 1
                                                  : conv.skips_padding && (conv.taps() < given.taps() ||
                                                                           plan.method == Method::kDirect);

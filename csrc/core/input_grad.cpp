@@ -27,10 +27,8 @@ Conv<T> phase_conv(const Conv<T>& whole, const Phase& row, const Phase& column) 
 // Writes the empty sum, which belongs where no tap reaches, to all of `band.y`.
 template <class T>
 void fill(Conv<T> band) {
-  static constexpr T kZero = 0;
   if (band.epilogue == Epilogue<T>{})
-    return kernels<T>().copy({band.bias ? band.bias : &kZero, band.y.size, {0, band.bias != nullptr, 0, 0}},
-                             band.y, false);
+    return kernels<T>().copy(by_channel(band.bias, band.y.size), band.y, false);
   band.images = band.y.size[kN];
   band.out_channels = std::exchange(band.in_channels, 0);
   band.rows.outputs = band.y.size[kH];
@@ -148,9 +146,11 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
                 epilogue,
                 past_caches(grad_y, grad_x, epilogue)};
   if (!grad_x.count()) return;
+  const Algorithm allowed = permitted(algorithm, whole);
   fill_margins(whole);
-  whole.filters = Filters<const T>::of(weight = drop_dead_taps(whole, weight), groups);
-  if (!bias) fold_window(whole, whole.y, whole.filters.first);
+  weight = drop_dead_taps(whole, weight);
+  if (!bias) fold_window(whole, whole.y, weight);
+  whole.filters = Filters<const T>::of(weight, groups);
 
   const std::vector<Phase> rows = phases(whole.rows), columns = phases(whole.columns);
 
@@ -166,9 +166,9 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
   }
 
   if (strided && whole.weights() * (rereads(whole) ? 2 : 8) < kBandElements) {
-    run_bands(whole, rows, columns, algorithm);
+    run_bands(whole, rows, columns, allowed);
   } else {
-    run_phases(whole, rows, columns, algorithm);
+    run_phases(whole, rows, columns, allowed);
   }
 
   // The zeros around `grad_y` are no part of the problem, and must not turn an infinite weight into NaN. Such

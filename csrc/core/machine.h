@@ -14,6 +14,9 @@ inline bool outgrows_caches(Index bytes) { return bytes >= 16 << 20; }
 // Whether items this many bytes apart fall into only a few sets of the first-level cache.
 inline bool crowds_cache(Index bytes) { return bytes % 1024 == 0; }
 
+// Whether stores this many bytes apart evict each other from it, which makes them up to four times as slow.
+inline bool crowds_stores(Index count, Index bytes) { return count > 9 && bytes % 2048 == 0; }
+
 // One instruction set with one element type. A panel is the width of the micro-kernel's register tile.
 struct Machine {
   Index element_bytes, lanes, panel, registers;

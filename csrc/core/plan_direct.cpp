@@ -63,6 +63,15 @@ bool splits_panel(const Planner& p) {
          p.out_channels >= 2 * p.machine.lanes && p.out_channels < 2 * p.machine.panel;
 }
 
+// Filters whose taps are adjacent are packed by transposing, which writes many taps of a chunk at a time.
+Index uncrowded_chunk(const Planner& p) {
+  const Index most = direct_chunk(p, p.machine);
+  const bool transposes =
+      p.packing == Packing::kEachCall && (p.layouts.planar_filters || p.layouts.filter_run);
+  if (!transposes || !crowds_stores(p.taps(), most * p.panel() * p.machine.element_bytes)) return most;
+  return ceil_div(p.in_channels, ceil_div(p.in_channels, most - 1));
+}
+
 // What the direct method pays for leaving out columns of padding. In each band of rows, a band of columns
 // near a side makes a product for each row of taps, whose tile may be far from full.
 double trimming(const Planner& p, double pixel_cycles) {
@@ -129,7 +138,7 @@ Choice Planner::direct(bool trims) const {
       again + double(pixels()) * pixel + double(splits_panel(*this) ? 1 : fewest_blocks()) * filters + kTask;
   return {.method = Method::kDirect,
           .cycles = double(groups) * (group + (trims ? trimming(*this, products) : 0)),
-          .chunk = direct_chunk(*this, machine),
+          .chunk = uncrowded_chunk(*this),
           .trims = trims};
 }
 

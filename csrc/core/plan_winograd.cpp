@@ -10,9 +10,6 @@
 namespace convolt {
 namespace {
 
-// Winograd mixes small integers inexactly, and has nothing to gain with fewer channels.
-constexpr Index kFewestChannels = 8;
-
 // The variance of the rounding noise that a pair of schemes may have over a direct sum's. In float32 that
 // makes a largest error of about 5e-6 of the largest result.
 constexpr double kNoiseBudget = 25 * 25;

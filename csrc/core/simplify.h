@@ -38,26 +38,32 @@ View<T> drop_dead_taps(ConvShape& shape, View<T> filters) {
   return filters;
 }
 
-// The one output of a window without padding is a pointwise convolution over all the window's cells, if those
-// lie in one piece and in the same order in `x` and in the filters.
+// Where a window covers a whole axis without padding, the cells of that axis are more input channels, if they
+// and the channels are evenly spaced, in the same order, in `x` and in the filters.
 template <class X, class W>
 void fold_window(ConvShape& shape, View<X>& x, View<W>& filters) {
-  const auto covers = [](const Axis& axis) {
-    return axis.outputs == 1 && axis.taps == axis.inputs && !axis.pad && axis.dilation == 1;
+  const auto continues = [&](Dim outer, Dim inner) {
+    return x.stride[outer] == x.size[inner] * x.stride[inner] &&
+           filters.stride[outer] == x.size[inner] * filters.stride[inner];
   };
-  if (shape.groups > 1 || shape.taps() == 1 || !covers(shape.rows) || !covers(shape.columns)) return;
-  const Index cells = shape.in_channels * shape.taps();
-  const auto both_like = [&](const View<X>& dense) {
-    return std::ranges::all_of(std::array{kC, kH, kW}, [&](Dim dim) {
-      return x.size[dim] == 1 ||
-             (x.stride[dim] == dense.stride[dim] && filters.stride[dim] == dense.stride[dim]);
-    });
-  };
-  if (!both_like(c_ordered(x.data, x.size)) && !both_like(pixel_major(x.data, x.size, x.size[kC]))) return;
-  x = {x.data, {x.size[kN], cells, 1, 1}, {x.stride[kN], 1, 0, 0}};
-  filters = {filters.data, {filters.size[kN], cells, 1, 1}, {filters.stride[kN], 1, 0, 0}};
-  shape.in_channels = cells;
-  shape.rows = shape.columns = {1, 1, 1, 1, 1, 0};
+  for (const Dim dim : {kW, kH, kW}) {
+    Axis& axis = dim == kH ? shape.rows : shape.columns;
+    const bool covers = axis.outputs == 1 && axis.taps == axis.inputs && !axis.pad && axis.dilation == 1;
+    if (shape.groups > 1 || axis.taps < 2 || !covers) continue;
+    if (shape.in_channels == 1 || continues(kC, dim)) {
+      x = x.swapped(kC, dim), filters = filters.swapped(kC, dim);
+    } else if (!continues(dim, kC)) {
+      continue;
+    }
+    x.size[kC] = filters.size[kC] = shape.in_channels *= axis.taps;
+    x.size[dim] = filters.size[dim] = 1;
+    axis = {1, 1, 1, 1, 1, 0};
+  }
+}
+
+// The channels that folding adds must not cost a layer of few its exactness on small integers.
+inline Algorithm permitted(Algorithm algorithm, const ConvShape& given) {
+  return given.in_channels < kFewestChannels ? Algorithm::kDirect : algorithm;
 }
 
 // Kernels like long rows. A pointwise convolution can take a whole plane for a row, and a narrow image can be
@@ -96,15 +102,14 @@ void lengthen_rows(ConvShape& shape, View<X>& x, View<Y>& y, View<W>& filters) {
 // NaN, so only `finite` weights can skip it.
 template <class T>
 Conv<T> simplified(Conv<T> conv, bool finite) {
-  static constexpr T kZero = 0;
   if (!conv.in_channels || !conv.taps()) {
     // An empty sum still gets its bias and epilogue: make it a sum of one zero.
     conv.out_channels *= std::exchange(conv.groups, 1);
     conv.in_channels = 1;
     conv.rows = {conv.rows.outputs, conv.rows.outputs, 1, 1, 1, 0};
     conv.columns = {conv.columns.outputs, conv.columns.outputs, 1, 1, 1, 0};
-    conv.x = {&kZero, {conv.images, 1, conv.rows.inputs, conv.columns.inputs}, {}};
-    conv.filters = {{&kZero, conv.filter_shape(), {}}, 0};
+    conv.x = by_channel<T>(nullptr, {conv.images, 1, conv.rows.inputs, conv.columns.inputs});
+    conv.filters = {by_channel<T>(nullptr, conv.filter_shape()), 0};
   }
   if (finite) conv.filters.first = drop_dead_taps(conv, conv.filters.first);
   fold_window(conv, conv.x, conv.filters.first);

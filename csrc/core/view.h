@@ -94,10 +94,19 @@ View<T> c_ordered(T* data, Shape size) {
   return {data, size, {size[kC] * size[kH] * size[kW], size[kH] * size[kW], size[kW], 1}};
 }
 
-// Filters stored as [kh][kw][C][pitch], the order in which the micro-kernel reads them.
+// An array of this size that has one value a channel, or zeros if there are no values.
 template <class T>
-View<T> tap_major(T* data, Shape size, Index pitch) {
-  return {data, size, {1, pitch, size[kW] * size[kC] * pitch, size[kC] * pitch}};
+View<const T> by_channel(const T* values, Shape size) {
+  static constexpr T kZero = 0;
+  return {values ? values : &kZero, size, {0, values != nullptr, 0, 0}};
+}
+
+// Filters stored as [kh][kw][C][pitch], the order in which the micro-kernel reads them, with `gap` after a
+// tap.
+template <class T>
+View<T> tap_major(T* data, Shape size, Index pitch, Index gap = 0) {
+  const Index tap = size[kC] * pitch + gap;
+  return {data, size, {1, pitch, size[kW] * tap, tap}};
 }
 
 }  // namespace convolt

@@ -66,23 +66,23 @@ std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algor
 template <class T>
 void Convolution<T>::weight_grad(View<const T> x, View<const T> grad_y, View<T> grad_weight,
                                  T* grad_bias) const {
-  static constexpr T kZero = 0;
   const Kernels<T>& cpu = kernels<T>();
   const WeightGrad<T> given{shape(x.size, grad_y.size), x, grad_y, grad_weight, grad_bias};
-  const auto clear = [&] { cpu.copy({&kZero, grad_weight.size, {}}, grad_weight, false); };
+  const auto clear = [&] { cpu.copy(by_channel<T>(nullptr, grad_weight.size), grad_weight, false); };
   if (!grad_y.count() || !grad_weight.count()) {
     if (grad_weight.count()) clear();
     if (grad_bias) cpu.channel_sum(grad_y, grad_bias);
     return;
   }
-  std::vector<GradientJob<T>> jobs{{given, algorithm}};
+  const Algorithm allowed = permitted(algorithm, given);
+  std::vector<GradientJob<T>> jobs{{given, allowed}};
   // Multiplying the padding may cost less than writing the few other taps between zeros.
   if (jobs[0].problem.weights() < given.weights() && algorithm != Algorithm::kWinograd) {
     if (const GradientJob plain(given, Algorithm::kPlain); plain.plan.cycles < jobs[0].plan.cycles)
       jobs = {plain};
   }
   bool finite = true;
-  if (auto swapped = swapped_jobs(jobs[0].problem, algorithm, jobs[0].plan.cycles); !swapped.empty()) {
+  if (auto swapped = swapped_jobs(jobs[0].problem, allowed, jobs[0].plan.cycles); !swapped.empty()) {
     jobs = std::move(swapped);
     // A gradient that is not finite has to show, even where its window holds nothing but padding.
     if (grad_bias) cpu.channel_sum(grad_y, grad_bias);

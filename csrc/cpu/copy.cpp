@@ -132,9 +132,11 @@ Loops facing(Loops loops, bool swap, T*& run, T*& across) {
     const Index cells = arrange(way.loops, way.depth), lines = way.loops[0].count;
     if (cells) way.fill = double(cells * lines) / double(round_up(cells, kLanes) * round_up(lines, kLanes));
   }
-  const bool gather = ways[0].fill >= ways[1].fill;
+  if (std::max(ways[0].fill, ways[1].fill) < 0.12) return false;
+  const Loop targets = ways[0].loops[1];
+  const bool crowded = crowds_stores(targets.count, targets.to * Index(sizeof(T)));
+  const bool gather = ways[0].fill >= ways[1].fill * (crowded ? 2 : 1);
   const Way& way = ways[!gather];
-  if (way.fill < 0.12) return false;
   const auto whole_vectors = [](Loop loop) { return loop.to % kLanes == 0; };
   if (past_caches && way.loops[1].from == 1 && loops[0].to == 1 && is_aligned(to) &&
       std::all_of(loops.begin() + 1, loops.end(), whole_vectors)) {

@@ -30,10 +30,12 @@ bool crowds_second_cache(const WeightGrad<T>& p, const Block& block) {
 
 }  // namespace
 
-void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to) {
+void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to, Index gap) {
   const View<const T> from = filters.group(chunk.group).slice(kN, chunk.out).slice(kC, chunk.in);
-  zero_spare_lanes(to, from.count() / chunk.out.count, chunk.out.count);
-  copy(from, tap_major(to, from.size, chunk.width()));
+  const View<T> packed = tap_major(to, from.size, chunk.width(), gap);
+  for (Index tap = 0; chunk.out.count < chunk.width() && tap < from.size[kH] * from.size[kW]; tap++)
+    zero_spare_lanes(to + tap * packed.stride[kW], chunk.in.count, chunk.out.count);
+  copy(from, packed);
 }
 
 DirectBlock::DirectBlock(const ConvShape& shape, const View<const T>& x, const Block& block, Index chunk,
@@ -144,56 +146,51 @@ void DirectBlock::forward(const Conv<T>& conv, Index group, Range panel, const T
   });
 }
 
-void direct_task(const ConvTask& task) {
+void direct_group(const ConvTask& task, Index group) {
   const Conv<T>& conv = task.conv;
-  const Range groups = task.channels.groups;
-  for (Index group = groups.first; group < groups.end(); group++) {
-    const Range in = piece(conv.x.size[kC], conv.in_channels, group);
-    DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk,
-                       task.plan.trims ? DirectBlock::kTrimmed : DirectBlock::kPadded);
-    if (const Block next = task.next(); next.pixels())
-      inputs.later = share_of(conv.inputs_of(next), conv.x, in);
-    for_each_piece(task.channels.out, kPanel, [&](Range panel) {
-      const Range out{group * conv.out_channels + panel.first, panel.count};
-      const Results results(conv, task.block, out);
-      inputs.forward(conv, group, panel, task.packed, results.view());
-      finish(conv, task.block, out.first, results.view());
-    });
-  }
+  const Range in = piece(conv.x.size[kC], conv.in_channels, group);
+  DirectBlock inputs(conv, conv.x.slice(kC, in), task.block, task.plan.chunk,
+                     task.plan.trims ? DirectBlock::kTrimmed : DirectBlock::kPadded);
+  if (const Block next = task.next(); next.pixels())
+    inputs.later = share_of(conv.inputs_of(next), conv.x, in);
+  for_each_piece(task.channels.out, kPanel, [&](Range panel) {
+    const Range out{group * conv.out_channels + panel.first, panel.count};
+    const Results results(conv, task.block, out);
+    inputs.forward(conv, group, panel, task.packed, results.view());
+    finish(conv, task.block, out.first, results.view());
+  });
 }
 
-void direct_round(const GradientRound& round) {
+void direct_round(const GradientRound& round, Index group) {
   const WeightGrad<T>& p = round.sum.problem;
   const Range out = round.channels.out, in = round.channels.in;
   const Index rows = p.taps() * in.count;
   const Scratch<T> sums(rows * round_up(out.count, kLanes));
-  for (Index group = round.channels.groups.first; group < round.channels.groups.end(); group++) {
-    const Range x_channels{group * p.in_channels + in.first, in.count};
-    for (Index i = round.blocks.first; i < round.blocks.end(); i++) {
-      const Block block = round.sum.plan.blocks[i];
-      const DirectBlock inputs(p, p.x.slice(kC, x_channels), block, in.count,
-                               crowds_second_cache(p, block) ? DirectBlock::kCopied : DirectBlock::kPadded);
-      for_each_piece(out, kPanel, [&](Range panel) {
-        const Index first = group * p.out_channels + panel.first, width = round_up(panel.count, kLanes);
-        const GradPanel grad(round, block, {first, panel.count});
-        T* const sum = sums + (panel.first - out.first) * rows;
-        const Product::Left transposed{inputs.data, inputs.steps, inputs.pixels};
-        Product product{rows, panel.count, block.pixels(), transposed, {grad.view.data, width}, {sum, width}};
-        product.twin_rows = in.count % 2 == 0 && inputs.steps[1] == inputs.steps[0] + 1;
-        product.beta = i > round.blocks.first;
-        if (i + 1 < round.blocks.end()) {  // each panel fetches its share of the next block
-          const Block next = round.sum.plan.blocks[i + 1];
-          const Range turn{panel.first - out.first, panel.count};
-          product.upcoming[0] =
-              share_of(next, p.grad_y, {group * p.out_channels + out.first, out.count}).part(turn, out.count);
-          product.upcoming[1] = share_of(p.inputs_of(next), p.x, x_channels).part(turn, out.count);
-        }
-        multiply_in_runs(product, kDepthRun);
-        if (i + 1 < round.blocks.end()) return;
-        round.add_filters(tap_major(sum, {panel.count, in.count, p.rows.taps, p.columns.taps}, width), first,
-                          in.first);
-      });
-    }
+  const Range x_channels{group * p.in_channels + in.first, in.count};
+  for (Index i = round.blocks.first; i < round.blocks.end(); i++) {
+    const Block block = round.sum.plan.blocks[i];
+    const DirectBlock inputs(p, p.x.slice(kC, x_channels), block, in.count,
+                             crowds_second_cache(p, block) ? DirectBlock::kCopied : DirectBlock::kPadded);
+    for_each_piece(out, kPanel, [&](Range panel) {
+      const Index first = group * p.out_channels + panel.first, width = round_up(panel.count, kLanes);
+      const GradPanel grad(round, block, {first, panel.count});
+      T* const sum = sums + (panel.first - out.first) * rows;
+      const Product::Left transposed{inputs.data, inputs.steps, inputs.pixels};
+      Product product{rows, panel.count, block.pixels(), transposed, {grad.view.data, width}, {sum, width}};
+      product.twin_rows = in.count % 2 == 0 && inputs.steps[1] == inputs.steps[0] + 1;
+      product.beta = i > round.blocks.first;
+      if (i + 1 < round.blocks.end()) {  // each panel fetches its share of the next block
+        const Block next = round.sum.plan.blocks[i + 1];
+        const Range turn{panel.first - out.first, panel.count};
+        product.upcoming[0] =
+            share_of(next, p.grad_y, {group * p.out_channels + out.first, out.count}).part(turn, out.count);
+        product.upcoming[1] = share_of(p.inputs_of(next), p.x, x_channels).part(turn, out.count);
+      }
+      multiply_in_runs(product, kDepthRun);
+      if (i + 1 < round.blocks.end()) return;
+      round.add_filters(tap_major(sum, {panel.count, in.count, p.rows.taps, p.columns.taps}, width), first,
+                        in.first);
+    });
   }
 }
 

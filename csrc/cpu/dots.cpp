@@ -47,6 +47,9 @@ void add_windows(const Conv<T>& conv, const T* corner, const View<const T>& filt
   }
 }
 
+}  // namespace
+
+// `packed` holds the filters with adjacent channels, unless they have those anyway.
 void dots_group(const ConvTask& task, Index group) {
   const Conv<T>& conv = task.conv;
   const Block& block = task.block;
@@ -57,8 +60,7 @@ void dots_group(const ConvTask& task, Index group) {
                   : conv.filters.group(group);
   const Scratch<T> buffer(round_up(block.pixels() * out.count, kLanes));
   const View<T> sums = pixel_major(buffer.data(), block.shape(out.count), out.count);
-  static constexpr T kZero = 0;
-  copy({conv.bias ? conv.bias + out.first : &kZero, sums.size, {0, conv.bias != nullptr, 0, 0}}, sums);
+  copy(by_channel(conv.bias ? conv.bias + out.first : nullptr, sums.size), sums);
   conv.rows.for_each_band(block.rows, [&](Range rows, Range tap_rows) {
     conv.columns.for_each_band(block.columns, [&](Range columns, Range tap_columns) {
       if (!tap_rows.count || !tap_columns.count) return;
@@ -74,14 +76,6 @@ void dots_group(const ConvTask& task, Index group) {
   if (early_relu(conv))
     for_each_vector(sums.count(), [&](Index i, Index n) { store(buffer + i, relu(load(buffer + i, n)), n); });
   finish(conv, block, out.first, sums);
-}
-
-}  // namespace
-
-// `packed` holds the filters with adjacent channels, unless they have those anyway.
-void dots_task(const ConvTask& task) {
-  for (Index group = task.channels.groups.first; group < task.channels.groups.end(); group++)
-    dots_group(task, group);
 }
 
 }  // namespace convolt::CONVOLT_TARGET

@@ -48,12 +48,16 @@ void pack_into(const ConvShape& shape, const Filters<const T>& filters, const Pl
   parallel_for(shape.groups * panels * chunks, threads, [&](Index task) {
     const FilterChunk chunk{task / chunks / panels, piece(shape.out_channels, kPanel, task / chunks % panels),
                             piece(shape.in_channels, plan.chunk, task % chunks)};
-    if (!transforms_ahead(plan))
-      return pack_chunk(filters, chunk, to + packed_offset(shape, chunk, shape.taps()));
-    const Scratch<T> taps(shape.taps() * chunk.in.count * chunk.width());
-    pack_chunk(filters, chunk, taps);
-    transform_chunk(plan, chunk, taps, to + transformed_offset(shape, plan, chunk));
+    transforms_ahead(plan)
+        ? transform_chunk(plan, filters, chunk, to + transformed_offset(shape, plan, chunk))
+        : pack_chunk(filters, chunk, to + packed_offset(shape, chunk, shape.taps()));
   });
+}
+
+template <auto Body, class Work>
+void each_group(const Work& work) {
+  for (Index group = work.channels.groups.first; group < work.channels.groups.end(); group++)
+    Body(work, group);
 }
 
 }  // namespace
@@ -65,9 +69,13 @@ Memory pack(const ConvShape& shape, const Filters<const T>& filters, const Plan&
 }
 
 void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
-  constexpr void (*kTasks[])(const ConvTask&) = {
-      direct_task,   planar_task,  depthwise_task, depthwise_planar_task,
-      winograd_task, scatter_task, dots_task};
+  constexpr void (*kTasks[])(const ConvTask&) = {each_group<direct_group>,
+                                                 planar_task,
+                                                 depthwise_task,
+                                                 depthwise_planar_task,
+                                                 each_group<winograd_group>,
+                                                 each_group<scatter_group>,
+                                                 each_group<dots_group>};
   if (!packed && plan.method == Method::kPlanar && problem.filters.c_ordered(problem.groups))
     packed = problem.filters.first.data;
   const bool pack_now = plan.shared && !packed;
@@ -87,8 +95,9 @@ void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
 }
 
 Verdict weight_grad(const WeightGrad<T>& problem, const Plan& plan) {
-  constexpr void (*kRounds[])(const GradientRound&) = {direct_round, planar_round, depthwise_round,
-                                                       depthwise_planar_round, winograd_round};
+  constexpr void (*kRounds[])(const GradientRound&) = {each_group<direct_round>, planar_round,
+                                                       depthwise_round, depthwise_planar_round,
+                                                       each_group<winograd_round>};
   GradientSum sum(problem, plan);
   const double energy = sum.run(kRounds[int(plan.method)]);
   if (!std::isfinite(energy)) return Verdict::kNotFinite;

@@ -58,7 +58,7 @@ inline bool waits_for_stores(const Conv<T>& conv) {
 }
 
 // Writes a chunk tap-major, with zeros in the spare lanes.
-void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to);
+void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to, Index gap = 0);
 
 // A vector may start at any group, and an odd number of lines keeps the taps in different cache sets.
 inline Index depthwise_pitch(const ConvShape& shape) {
@@ -67,8 +67,8 @@ inline Index depthwise_pitch(const ConvShape& shape) {
 
 void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* to);
 
-// Writes a tap-major chunk in the Winograd domain, [term][channel][width].
-void transform_chunk(const Plan& plan, const FilterChunk& chunk, const T* packed, T* to);
+// Writes a chunk in the Winograd domain, [term][channel][width].
+void transform_chunk(const Plan& plan, const Filters<const T>& filters, const FilterChunk& chunk, T* to);
 
 // Some channels of a block's output gradients, in whole vectors. Making it adds them to the bias gradient.
 struct GradPanel : ChannelsLast {
@@ -111,18 +111,19 @@ class DirectBlock {
   Scratch<Index> tables_;
 };
 
-void direct_task(const ConvTask& task);
+// Some methods take one group at a time.
+void direct_group(const ConvTask& task, Index group);
 void planar_task(const ConvTask& task);
 void depthwise_task(const ConvTask& task);
 void depthwise_planar_task(const ConvTask& task);
-void winograd_task(const ConvTask& task);
-void scatter_task(const ConvTask& task);
-void dots_task(const ConvTask& task);
+void winograd_group(const ConvTask& task, Index group);
+void scatter_group(const ConvTask& task, Index group);
+void dots_group(const ConvTask& task, Index group);
 
-void direct_round(const GradientRound& round);
+void direct_round(const GradientRound& round, Index group);
 void planar_round(const GradientRound& round);
 void depthwise_round(const GradientRound& round);
 void depthwise_planar_round(const GradientRound& round);
-void winograd_round(const GradientRound& round);
+void winograd_round(const GradientRound& round, Index group);
 
 }  // namespace convolt::CONVOLT_TARGET

@@ -294,7 +294,7 @@ void multiply_in_runs(Product p, Index run) {
 void add_dots(const Dots& d) {
   const Index row_tiles = ceil_div(d.rows, kDotRows), column_tiles = ceil_div(d.columns, kTileVectors);
   // The larger operand is read once.
-  bool by_rows = d.rows > d.columns;
+  const bool by_rows = d.rows > d.columns;
   for (Index outer = 0; outer < (by_rows ? row_tiles : column_tiles); outer++) {
     const Range fixed = by_rows ? share(d.rows, row_tiles, outer) : share(d.columns, column_tiles, outer);
     for (Index inner = 0; inner < (by_rows ? column_tiles : row_tiles); inner++) {

@@ -30,7 +30,7 @@ struct Upcoming {
 };
 
 // c[c.rows[i] + j] = alpha * sum over k of a[a.rows[i] + a.steps[k]] * b[b.steps[k] + j] + beta * c + bias.
-// At most one of the steps is a table. Rows of `b` are read in whole vectors.
+// At most one of the steps is a table. Rows of `b` are read in whole vectors. No size is 0.
 struct Product {
   struct Left {
     const T* data;

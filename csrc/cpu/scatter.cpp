@@ -46,7 +46,14 @@ void add_shifted(const ConvShape& shape, const Tap& tap, const T* products, cons
   const T* from = products + columns.first;
   T* to = sums.at(pixels.images.first - block.images.first, tap.filter, top, left + columns.first);
   for (Index image = 0; image < pixels.images.count; image++, from += height * width, to += sums.stride[kN]) {
-    for (Index h = rows.first; h < rows.end(); h++) add(from + h * width, to + h * pitch, columns.count);
+    // A vector would overlap the last row's store, and wait for it.
+    if (columns.count <= 3) {
+      for (Index w = 0; w < columns.count; w++) {
+        for (Index h = rows.first; h < rows.end(); h++) to[h * pitch + w] += from[h * width + w];
+      }
+    } else {
+      for (Index h = rows.first; h < rows.end(); h++) add(from + h * width, to + h * pitch, columns.count);
+    }
   }
 }
 
@@ -80,6 +87,8 @@ void multiply_pixels(const View<const T>& x, const T* filters, const TapList& li
   });
   use(Range{0, list.count}, products);
 }
+
+}  // namespace
 
 void scatter_group(const ConvTask& task, Index group) {
   const auto& [conv, plan, packed, block, channels, number] = task;
@@ -122,13 +131,6 @@ void scatter_group(const ConvTask& task, Index group) {
       store(sum, with_relu ? relu(load(sum) + bias) : load(sum) + bias);
   }
   finish(conv, block, out.first, sums);
-}
-
-}  // namespace
-
-void scatter_task(const ConvTask& task) {
-  for (Index group = task.channels.groups.first; group < task.channels.groups.end(); group++)
-    scatter_group(task, group);
 }
 
 }  // namespace convolt::CONVOLT_TARGET

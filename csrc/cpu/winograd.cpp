@@ -82,13 +82,19 @@ Grid<Element> outputs_of(const Plan& plan, const Tile& tile, const View<T>& arra
 
 // Calls `body(taps, terms)` with each pair of pieces of a chunk of filters, as grids in both domains.
 template <class Taps, class Points, class Body>
-void for_each_filter_piece(const Plan& plan, Taps* taps, Points* terms, Index cell, Body body) {
-  const Index tap_row = plan.columns.taps * cell, term_stride = cell + kLine;
+void for_each_filter_piece(const Plan& plan, Taps* taps, Index tap, Points* terms, Index cell, Body body) {
+  const Index tap_row = plan.columns.taps * tap, term_stride = cell + kLine;
   for_each_piece_pair(plan, [&](Piece down, Piece across, Index, Index term) {
-    body(Grid<Taps>{taps + down.first_tap * tap_row + across.first_tap * cell, down.taps, across.taps,
-                    plan.rows.phases * tap_row, plan.columns.phases * cell},
+    body(Grid<Taps>{taps + down.first_tap * tap_row + across.first_tap * tap, down.taps, across.taps,
+                    plan.rows.phases * tap_row, plan.columns.phases * tap},
          Grid<Points>{terms + term * term_stride, down.filter_points(), across.filter_points(),
                       across.filter_points() * term_stride, term_stride});
+  });
+}
+
+void transform_taps(const Plan& plan, const T* taps, Index tap, Index cell, T* to) {
+  for_each_filter_piece(plan, taps, tap, to, cell, [&](const Grid<const T>& from, const Grid<T>& terms) {
+    transform(kFilters, plan, from, terms, cell);
   });
 }
 
@@ -106,19 +112,17 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
   const Conv<T>& conv = task.conv;
   const Plan& plan = task.plan;
   const Index width = products.width, taps = conv.taps(), terms = plan.terms(), cell = chunk.in.count * width;
-  const Scratch<T> own_taps(task.packed ? 0 : taps * cell),
-      own_terms(plan.shared ? 0 : plan.filter_terms() * (cell + kLine));
+  const Scratch<T> own_terms(plan.shared ? 0 : plan.filter_terms() * (cell + kLine));
   const T* filters = own_terms;
   Upcoming later;  // the filters of a later chunk, before their transform
   if (plan.shared) {
     filters = task.packed + transformed_offset(conv, plan, chunk);
   } else if (task.packed) {
     const T* compact = task.packed + packed_offset(conv, chunk, taps);
-    transform_chunk(plan, chunk, compact, own_terms);
+    transform_taps(plan, compact, cell, cell, own_terms);
     later = {compact + taps * cell, taps * cell};
   } else {
-    pack_chunk(conv.filters, chunk, own_taps);
-    transform_chunk(plan, chunk, own_taps, own_terms);
+    transform_chunk(plan, conv.filters, chunk, own_terms);
     later = next_filters(conv, chunk);
   }
   const Upcoming results = chunk.in.end() == conv.in_channels ? overwritten(task, chunk) : Upcoming{};
@@ -145,6 +149,26 @@ void multiply_chunk(const ConvTask& task, const FilterChunk& chunk, const Terms&
     }
     multiply(product);
   }
+}
+
+// Transforms a panel of a block's output gradients into `planes`. Returns their energy.
+double transform_grads(const GradientRound& round, const Block& block, Range channels, const Planes& planes) {
+  const GradPanel grad(round, block, channels);
+  for_each_tile(planes.plan, block, [&](Index number, const Tile& tile) {
+    transform(kOutputGrad, planes.plan, outputs_of<const T>(planes.plan, tile, grad.view),
+              planes.tile<T>(number), planes.width);
+  });
+  return sum_of_squares(grad.view);
+}
+
+}  // namespace
+
+void transform_chunk(const Plan& plan, const Filters<const T>& filters, const FilterChunk& chunk, T* to) {
+  // A line between the taps keeps those that are written together in different cache sets.
+  const Index cell = chunk.in.count * chunk.width();
+  const Scratch<T> taps(plan.rows.taps * plan.columns.taps * (cell + kLine));
+  pack_chunk(filters, chunk, taps, kLine);
+  transform_taps(plan, taps, cell + kLine, cell, to);
 }
 
 void winograd_group(const ConvTask& task, Index group) {
@@ -198,19 +222,9 @@ void winograd_group(const ConvTask& task, Index group) {
   });
 }
 
-// Transforms a panel of a block's output gradients into `planes`. Returns their energy.
-double transform_grads(const GradientRound& round, const Block& block, Range channels, const Planes& planes) {
-  const GradPanel grad(round, block, channels);
-  for_each_tile(planes.plan, block, [&](Index number, const Tile& tile) {
-    transform(kOutputGrad, planes.plan, outputs_of<const T>(planes.plan, tile, grad.view),
-              planes.tile<T>(number), planes.width);
-  });
-  return sum_of_squares(grad.view);
-}
-
 // With many blocks a round, the transformed gradient of all the task's filters builds up in cache. With one,
 // each chunk of it is complete at once, and is transformed back before the next one takes its place.
-void winograd_group_round(const GradientRound& round, Index group) {
+void winograd_round(const GradientRound& round, Index group) {
   const WeightGrad<T>& p = round.sum.problem;
   const Plan& plan = round.sum.plan;
   const Range in = round.channels.in, out = round.channels.out;
@@ -254,7 +268,7 @@ void winograd_group_round(const GradientRound& round, Index group) {
         }
         if (b + 1 == round.blocks.end()) {
           const Scratch<T> taps(p.taps() * cell);
-          for_each_filter_piece<T, const T>(plan, taps, sum, cell,
+          for_each_filter_piece<T, const T>(plan, taps, cell, sum, cell,
                                             [&](const Grid<T>& to, const Grid<const T>& from) {
                                               transform(kFilterGrad, plan, from, to, cell);
                                             });
@@ -267,25 +281,6 @@ void winograd_group_round(const GradientRound& round, Index group) {
     });
     round.sum.expected_energy += x_energy / double(slab.cells()) * grad_energy * double(p.taps());
   }
-}
-
-}  // namespace
-
-void transform_chunk(const Plan& plan, const FilterChunk& chunk, const T* packed, T* to) {
-  const Index cell = chunk.in.count * chunk.width();
-  for_each_filter_piece(plan, packed, to, cell, [&](const Grid<const T>& taps, const Grid<T>& terms) {
-    transform(kFilters, plan, taps, terms, cell);
-  });
-}
-
-void winograd_task(const ConvTask& task) {
-  for (Index group = task.channels.groups.first; group < task.channels.groups.end(); group++)
-    winograd_group(task, group);
-}
-
-void winograd_round(const GradientRound& round) {
-  for (Index group = round.channels.groups.first; group < round.channels.groups.end(); group++)
-    winograd_group_round(round, group);
 }
 
 }  // namespace convolt::CONVOLT_TARGET

@@ -66,8 +66,10 @@ Sizes random_sizes(Trial& trial) {
   for (Side* side : {&s.rows, &s.columns}) {
     while (!side->outputs()) ++*trial.among({&side->inputs, &side->before, &side->after});
   }
-  if (trial.one_in(20)) {  // one window that covers the image
-    for (Side* side : {&s.rows, &s.columns}) *side = {side->taps, side->taps, side->stride, 1, 0, 0};
+  if (trial.one_in(8)) {  // windows that cover an axis, or the image
+    for (Side* side : {&s.rows, &s.columns}) {
+      if (!trial.one_in(3)) *side = {side->taps, side->taps, side->stride, 1, 0, 0};
+    }
   }
   if (trial.one_in(30)) *trial.among({&s.images, &s.in, &s.out, &s.rows.inputs, &s.columns.inputs}) = 0;
   return s;
