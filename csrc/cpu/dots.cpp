@@ -29,6 +29,7 @@ void add_windows(const Conv<T>& conv, const T* corner, const View<const T>& filt
             sums.data,
             pixel_offsets(outputs, sums.stride, tables + 2 * runs + pixels),
             1};
+  dots.streams = streams_pixels(conv);
 
   constexpr Index kMost = kDepthRun * kLanes;
   const Index pieces = ceil_div(length, kMost), passes = ceil_div(runs, std::max<Index>(kMost / length, 1));

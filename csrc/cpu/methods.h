@@ -57,6 +57,12 @@ inline bool waits_for_stores(const Conv<T>& conv) {
   return conv.taps() * conv.in_channels <= 64 && outgrows_caches(2 * conv.y.count() * sizeof(T));
 }
 
+// Whether whole pixels come from memory in their order, several to a page.
+inline bool streams_pixels(const Conv<T>& conv) {
+  return conv.groups == 1 && conv.in_channels <= kDepthRun && conv.x.channels_adjacent() &&
+         outgrows_caches(conv.x.count() * sizeof(T));
+}
+
 // Writes a chunk tap-major, with zeros in the spare lanes.
 void pack_chunk(const Filters<const T>& filters, const FilterChunk& chunk, T* to, Index gap = 0);
 

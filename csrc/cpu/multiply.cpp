@@ -259,6 +259,15 @@ void multiply_columns(const Product& p, Range columns, Index vectors) {
   }
 }
 
+// The processor fetches nothing ahead for a tile that jumps between rows in one page.
+CONVOLT_INLINE inline void fetch_after(const Dots& d, Range rows) {
+  constexpr Index kAhead = 2048;
+  for (Index i = rows.first; i < rows.end(); i++) {
+    const T* const row = d.a + d.a_rows[i] + d.a_runs[d.runs - 1] + kAhead;
+    for (Index k = 0; k < d.depth; k += kLine) prefetch(row + k);
+  }
+}
+
 }  // namespace
 
 void multiply(const Product& p) {
@@ -300,6 +309,7 @@ void add_dots(const Dots& d) {
     for (Index inner = 0; inner < (by_rows ? column_tiles : row_tiles); inner++) {
       const Range rows = by_rows ? fixed : share(d.rows, row_tiles, inner),
                   columns = by_rows ? share(d.columns, column_tiles, inner) : fixed;
+      if (d.streams && columns.first == 0) fetch_after(d, rows);
       kDotKernels[(columns.count - 1) * kDotRows + rows.count - 1](d, rows.first, columns.first);
     }
   }

@@ -91,6 +91,7 @@ struct Dots {
   Index c_column;
   Index runs = 1;
   Offsets a_runs = {}, b_runs = {};
+  bool streams = false;  // whether the rows of `a` come from memory, one after another
 };
 
 void add_dots(const Dots& dots);

@@ -74,7 +74,8 @@ void multiply_planes(const View<const T>& x, const T* filters, Index step, const
 
 // The same with vectors along the channels, which are adjacent in the filters.
 template <class Use>
-void multiply_pixels(const View<const T>& x, const T* filters, const TapList& list, Index pitch, Use use) {
+void multiply_pixels(const View<const T>& x, const T* filters, const TapList& list, Index pitch, bool streams,
+                     Use use) {
   const Index channels = x.size[kC], pixels = x.count() / channels;
   const Input input(x);
   const Scratch<Index> table(pixels);
@@ -82,8 +83,20 @@ void multiply_pixels(const View<const T>& x, const T* filters, const TapList& li
   zero(products, list.count * pitch);
   const Offsets offsets = pixel_offsets(x.size, input.view().stride, table);
   for_each_piece({0, channels}, kDotRun * kLanes, [&](Range run) {
-    add_dots({pixels, list.count, run.count, input.view().data + run.first, offsets, filters + run.first,
-              list.offsets.data(), products, 1, pitch});
+    add_dots({pixels,
+              list.count,
+              run.count,
+              input.view().data + run.first,
+              offsets,
+              filters + run.first,
+              list.offsets.data(),
+              products,
+              1,
+              pitch,
+              1,
+              {},
+              {},
+              streams});
   });
   use(Range{0, list.count}, products);
 }
@@ -120,7 +133,7 @@ void scatter_group(const ConvTask& task, Index group) {
       for (Index t = 0; t < taps.count; t++)
         add_shifted(task.conv, list.taps[taps.first + t], products + t * pitch, pixels, task.block, sums);
     };
-    plan.by_channels ? multiply_pixels(x, filters.data, list, pitch, add_all)
+    plan.by_channels ? multiply_pixels(x, filters.data, list, pitch, streams_pixels(task.conv), add_all)
                      : multiply_planes(x, filters.data, filters.stride[kC], list, pitch, add_all);
   }
 

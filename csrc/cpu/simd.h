@@ -225,6 +225,7 @@ inline void finish_streaming() {
 #endif
 }
 
+// GCC drops the calls of a function that does nothing but this, unless it is inlined by force.
 template <int CacheLevel = 2>
 CONVOLT_INLINE inline void prefetch(const void* address) {
   __builtin_prefetch(address, 0, 4 - CacheLevel);
