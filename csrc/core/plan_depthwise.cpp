@@ -28,8 +28,9 @@ struct StripCost {
     const double loads =
         (double(sliding.stride) * runs + taps / kStrip) * (down && across.stride > 1 ? kPairOfCells : kCell);
     const double line = (std::max(taps * kMultiply, loads) + runs * kLine) * (p.gradient ? kGradient : 1);
-    // The rows of many wide planes are more than the processor follows.
-    const int far = p.in_channels > 24 && p.columns.inputs > 3 * p.machine.lanes ? 3 : p.in_channels > 8;
+    // The rows of many planes are more than the processor follows.
+    const int far =
+        p.in_channels > (p.columns.inputs > 3 * p.machine.lanes ? 24 : 32) ? 3 : p.in_channels > 8;
     const double channel = double(across.taps) * p.rows.live_share() * line + far * kFarPlane;
     cycles = double(p.in_channels) * channel + (down ? kRowOutput : kPixelOutput);
     // A strip that is not full skips some of its work.

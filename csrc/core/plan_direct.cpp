@@ -52,7 +52,12 @@ Index direct_pixels(const Planner& p, bool trims) {
       p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel());
   const Index images = p.machine.fitting(
       l2_cache_bytes(), std::max<Index>(p.rows.inputs * p.columns.inputs * p.in_channels, 1));
-  const Index together = std::min({p.images, images, kTrimmedImages}) * p.rows.outputs * p.columns.outputs;
+  const Index padded =
+      p.rows.reach({0, p.rows.outputs}).count * p.columns.reach({0, p.columns.outputs}).count;
+  const Index copied =
+      p.layouts.planar_x ? p.machine.fitting(kTaskBytes / 4, padded * p.in_channels) : images;
+  const Index together =
+      std::min({p.images, images, copied, kTrimmedImages}) * p.rows.outputs * p.columns.outputs;
   return std::clamp<Index>(trims && together <= kMost ? std::max(cached, together) : cached, 96, kMost);
 }
 
@@ -134,8 +139,11 @@ Choice Planner::direct(bool trims) const {
   const bool uncached = !gradient && weights() / groups > machine.fitting(kSharedBytes, 1);
   const double again =
       uncached ? double(pixels() / direct_pixels(*this, trims)) * depth * width * kFromShared : 0;
-  const double group =
-      again + double(pixels()) * pixel + double(splits_panel(*this) ? 1 : fewest_blocks()) * filters + kTask;
+  // Two threads that share an odd number of vectors take as long as if there were one more.
+  const double work = splits_panel(*this)
+                          ? (double(pixels()) * pixel + filters) * 2 * std::ceil(width / 2) / width
+                          : double(pixels()) * pixel + double(fewest_blocks()) * filters;
+  const double group = again + work + kTask;
   return {.method = Method::kDirect,
           .cycles = double(groups) * (group + (trims ? trimming(*this, products) : 0)),
           .chunk = uncrowded_chunk(*this),

@@ -30,7 +30,7 @@ Choice Planner::dots() const {
   const double step =
       (filters * kMultiply + tiles * kWindowLoad) * (in_channels % machine.lanes ? kUnaligned : 1);
   const double pixel = steps * (step + many_weights() * filters * kFarFilter / 6) +
-                       runs * tiles * kWindowRun + filters * kLaneSum +
+                       tiles * (runs * kWindowRun + kDotTile) + filters * kLaneSum +
                        (groups > 1) * double(cells_an_output()) * coldness() * kApart +
                        (layouts.planar_y ? staging(out_channels, true, false) : 0);
   const double blocks = double(ceil_div(pixels(), kDotPixels));

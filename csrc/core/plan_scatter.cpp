@@ -33,7 +33,8 @@ Choice Planner::scatter(bool by_channels) const {
   constexpr double kRow = 12;         // starting a row of that
   constexpr double kShiftedTap = 19;  // starting a tap of that
   constexpr double kFar = 9.7;        // a vector's worth of many weights that are not read in order
-  constexpr double kWaste = 1.2;      // for tiles at the ends, and loads that miss
+  constexpr double kApart = 60;   // a vector of large channels-last results, whose pixels several tasks write
+  constexpr double kWaste = 1.2;  // for tiles at the ends, and loads that miss
   const Block reach = inputs_of(outputs());
   const double all_taps = double(out_channels * taps()), inputs = double(reach.pixels()),
                depth = double(in_channels);
@@ -42,18 +43,21 @@ Choice Planner::scatter(bool by_channels) const {
   const double fetch = many_weights() && !layouts.planar_filters ? pieces * kFar / double(machine.lanes) : 0;
   const double moved =
       layouts.planar_x ? double(images * round_up(reach.pixels() / images, machine.lanes)) : inputs;
-  const double products = by_channels
-                              ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) +
-                                          all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun)) +
-                                    all_taps * vectors(in_channels) * kMove / 2
-                              : all_taps * (depth + 1) * (run * kMultiply * kWaste + fetch) +
-                                    moved * (staging(in_channels, layouts.planar_x, true) + cold_inputs()) +
-                                    pieces * depth * kMove;
+  const double products =
+      by_channels ? inputs * (vectors(in_channels) * std::max(all_taps * kDot, kStage / 2) +
+                              all_taps * kStore * std::ceil(vectors(in_channels) / kDotRun) + kDotTile) +
+                        all_taps * vectors(in_channels) * kMove / 2
+                  : all_taps * (depth + 1) * (run * kMultiply * kWaste + fetch) +
+                        moved * (staging(in_channels, layouts.planar_x, true) + cold_inputs()) +
+                        pieces * depth * kMove;
   const double shifts =
       all_taps * (double(images * reach.rows.count) * (vectors(reach.columns.count) * kShift + kRow) +
                   pieces * kShiftedTap);
-  const double moves = double(pixels()) * (staging(out_channels, layouts.planar_y, true) +
-                                           1.5 * staging(out_channels, true, true));
+  const bool apart = !layouts.planar_y && out_channels > 2 * machine.line() &&
+                     pixels() * out_channels > machine.fitting(4 * l2_cache_bytes(), 1);
+  const double moves =
+      double(pixels()) * (staging(out_channels, layouts.planar_y, true) +
+                          apart * vectors(out_channels) * kApart + 1.5 * staging(out_channels, true, true));
   return {.method = Method::kScatter,
           .cycles = double(groups) * (products + shifts + moves + kTask) +
                     (pads(outputs()) ? vectors(weights()) * kCheck : 0),

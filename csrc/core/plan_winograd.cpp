@@ -53,8 +53,8 @@ struct Tiled : Planner {
   double filter_bytes() const {
     return filter_vectors() * filter_terms() * double(machine.lanes * machine.element_bytes);
   }
-  Index own_filter_bytes() const {
-    return plan.filter_terms() * std::min(plan.chunk, in_channels) * panel() * machine.element_bytes;
+  Index own_filter_bytes(Index chunk) const {
+    return plan.filter_terms() * std::min(chunk, in_channels) * panel() * machine.element_bytes;
   }
   Index tile_elements(Index channels) const {
     const Index kept = out_channels > machine.panel ? channels : std::min(channels, kWinogradChunk);
@@ -101,7 +101,11 @@ struct Tiled : Planner {
     };
     const double bytes = double(groups) * filter_bytes();
     const double cold = packing == Packing::kAheadCompact || bytes > kSharedBytes ? fetch(kFromMemory) : 0;
-    if (!plan.shared) return filter_vectors() * (blocks() * transform + cold * double(taps()));
+    if (!plan.shared) {
+      const bool spills = own_filter_bytes(kWinogradChunk) > l2_cache_bytes();
+      return filter_vectors() *
+             (blocks() * (transform + spills * filter_terms() * kSpill) + cold * double(taps()));
+    }
     const Index allowed = std::min(kSpareBytes + 7 * weights() * machine.element_bytes, kSharedBytes);
     if (bytes > double(each_call ? allowed : 4 * kSharedBytes)) return INFINITY;
     const bool cached = bytes <= double(l2_cache_bytes() / 2);
@@ -188,7 +192,7 @@ std::optional<Choice> Planner::winograd() const {
   if (gradient && plan.task_bytes > kTaskBytes - kSpareBytes) best.shared = false, plan = cut(best, 1);
   if (plan.task_bytes > kTaskBytes - kSpareBytes) return {};
   // Very large filters leave room only for smaller blocks, each of which transforms them again.
-  if (const Tiled tiled{*this, plan}; !plan.shared && tiled.own_filter_bytes() > kTaskBytes / 4) {
+  if (const Tiled tiled{*this, plan}; !plan.shared && tiled.own_filter_bytes(plan.chunk) > kTaskBytes / 4) {
     const double again = tiled.filter_terms() * (kExpand + 2 * kFromShared) * double(plan.blocks.count());
     best.cycles +=
         double(groups) * tiled.filter_vectors() * (again - tiled.filter_terms() * kExpand * tiled.blocks());

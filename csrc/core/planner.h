@@ -23,6 +23,7 @@ constexpr double kFromShared = 4.7;  // from the last-level cache
 constexpr double kCheck = 2.4;       // seeing that weights are finite
 constexpr double kFromMemory = 13;
 
+constexpr double kDotTile = 12;   // starting a register tile of dot products, for each of its rows
 constexpr double kTask = 1400;    // setting up a task for one group
 constexpr double kPart = 40'000;  // the least work worth a partial sum of a weight gradient
 

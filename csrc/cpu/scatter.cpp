@@ -21,8 +21,10 @@ struct TapList {
   explicit TapList(const View<const T>& filters)
       : count(filters.size[kN] * filters.size[kH] * filters.size[kW]), taps(count), offsets(count) {
     const Index all = filters.size[kN], inner = filters.stride[kN] == 1 ? all : 1;
+    const bool backwards = inner == 1 && filters.stride[kW] < 0;
     Index next = 0;
-    for (Index first = 0; first < all; first += inner) {
+    for (Index done = 0; done < all; done += inner) {
+      const Index first = backwards ? all - 1 - done : done;
       for (Index i = 0; i < filters.size[kH]; i++) {
         for (Index j = 0; j < filters.size[kW]; j++) {
           for (Index k = first; k < first + inner; k++, next++) {
@@ -32,6 +34,14 @@ struct TapList {
         }
       }
     }
+  }
+
+  // The weights of the taps that follow `taps`, if they are one run for each channel.
+  Upcoming after(Range taps, const T* filters, Index step) const {
+    if (taps.end() == count) return {};
+    const Index last = std::min(taps.end() + taps.count, count) - 1;
+    const auto [low, high] = std::minmax(offsets[taps.end()], offsets[last]);
+    return high - low < 2 * taps.count ? Upcoming{filters + low, high - low + kLine, step} : Upcoming{};
   }
 };
 
@@ -67,7 +77,9 @@ void multiply_planes(const View<const T>& x, const T* filters, Index step, const
   copy(x, {planes, x.size, {x.size[kH] * x.size[kW], pitch, x.size[kW], 1}});
   for_each_piece({0, list.count}, kScatteredTaps, [&](Range taps) {
     const Product::Left left{filters, list.offsets + taps.first, step};
-    multiply_in_runs({taps.count, pixels, channels, left, {planes, pitch}, {products, pitch}}, kDepthRun / 2);
+    Product product{taps.count, pixels, channels, left, {planes, pitch}, {products, pitch}};
+    product.upcoming[0] = list.after(taps, filters, step);
+    multiply_in_runs(product, kDepthRun / 2);
     use(taps, products);
   });
 }
