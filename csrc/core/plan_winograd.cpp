@@ -84,7 +84,10 @@ struct Tiled : Planner {
   }
 
   double output_cycles() const {
-    const double output = kStore + kFromShared + layouts.planar_y * kTranspose;
+    // Short sums leave no time to fetch the memory of large results.
+    const bool waits =
+        in_channels <= 32 && pixels() * out_channels > machine.fitting(8 * l2_cache_bytes(), 1);
+    const double output = kStore + (waits ? kFromMemory : kFromShared) + layouts.planar_y * kTranspose;
     return vectors(out_channels) * (double(plan.planes()) * kTransformOut + outputs_a_tile() * output) +
            kTile;
   }
