@@ -250,7 +250,8 @@ Choice Planner::planar(bool unfolded) const {
           moved(runs * down.length, across.length, in_channels, layouts.planar_x) +
       (fetched ? 0 : double(rows.outputs * columns.outputs * cells_an_output()) * cold_inputs()) +
       (in_place ? 0 : moved(rows.outputs, columns.outputs, out_channels, layouts.planar_y));
-  const double image = products * (fetched && !gradient ? 1 : kWaste) + moves +
+  const bool first_layer = in_place && layouts.planar_x && in_channels <= 4 && out_channels >= 16;
+  const double image = products * ((fetched || first_layer) && !gradient ? 1 : kWaste) + moves +
                        filters * run * kStore * (1 + gradient) + (gradient ? filters * kBias : kImage);
   const double reordering =
       double(weights()) * kWeight * (gradient ? 2 : packing == Packing::kEachCall && !layouts.planar_filters);
