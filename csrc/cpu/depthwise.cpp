@@ -225,8 +225,11 @@ void depthwise_task(const ConvTask& task) {
   const View<T>& y = results.view();
   Convolve kernel = convolve(task, out);
   kernel.streams = conv.past_caches && results.in_place() && fills_vectors(conv, y);
+  // Fetching results slows a layer that fits the caches. A phase of a stride does not know if it does.
+  const bool cold =
+      outgrows_caches((conv.x.count() + conv.y.count()) * sizeof(T)) || conv.y.stride[kW] != conv.y.size[kC];
   slide_along_rows(conv, block, x, y, depthwise_pitch(conv),
-                   kernel.streams ? Prefetch::kInputs : Prefetch::kBoth, kernel);
+                   cold && !kernel.streams ? Prefetch::kBoth : Prefetch::kInputs, kernel);
   if (kernel.streams) finish_streaming();
   finish(conv, block, out.first, y);
 }
