@@ -159,6 +159,13 @@ def test_exact_on_small_integers_if_the_window_covers_an_axis(backend, channels_
         assert all(map(np.array_equal, convolt.conv2d_backward(np.sign(y), x, weight), expected))
 
 
+def test_exact_on_small_integers_if_a_transposed_window_covers_an_axis(backend, channels_last):
+    x = laid_out(np.round(9 * normal(8, 1, 64, 200)), np.float32, channels_last)
+    weight = laid_out(np.round(4 * normal(1, 64, 64, 5)), np.float32, channels_last)
+    expected = conv2d_im2col(x, weight.swapaxes(0, 1)[..., ::-1, ::-1], padding=(0, 4))
+    assert np.array_equal(convolt.conv_transpose2d(x, weight, padding=(63, 0)), expected)
+
+
 def bits_at_each_thread_count(set_threads, compute):
     runs = set()
     for threads in 1, 2, 5, 2:

@@ -171,6 +171,13 @@ def test_the_largest_strides_and_dilations_give_right_results(backend, channels)
             assert_accurate(actual, wanted, str(options), 1)
 
 
+@pytest.mark.parametrize("channels", [4, 2048])
+def test_a_padded_image_may_have_more_cells_than_64_bits_count(backend, channels):
+    x, weight = normal(1, channels, 3, 3), normal(channels, channels, 1, 1)
+    y = convolt.conv2d(x, weight, stride=HUGE, padding=2**30)
+    assert y.shape == (1, channels, 2, 2) and not y.any()
+
+
 HOSTILE = [
     *(
         -1,

@@ -52,10 +52,9 @@ Index direct_pixels(const Planner& p, bool trims) {
       p.machine.fitting(l2_cache_bytes() / 4, p.cells_an_output() * p.in_channels + p.panel());
   const Index images = p.machine.fitting(
       l2_cache_bytes(), std::max<Index>(p.rows.inputs * p.columns.inputs * p.in_channels, 1));
-  const Index padded =
-      p.rows.reach({0, p.rows.outputs}).count * p.columns.reach({0, p.columns.outputs}).count;
-  const Index copied =
-      p.layouts.planar_x ? p.machine.fitting(kTaskBytes / 4, padded * p.in_channels) : images;
+  const auto padded = [](const Axis& axis) { return double(axis.reach({0, axis.outputs}).count); };
+  const Index cells = std::clamp<double>(padded(p.rows) * padded(p.columns) * p.in_channels, 1, kTaskBytes);
+  const Index copied = p.layouts.planar_x ? p.machine.fitting(kTaskBytes / 4, cells) : images;
   const Index together =
       std::min({p.images, images, copied, kTrimmedImages}) * p.rows.outputs * p.columns.outputs;
   return std::clamp<Index>(trims && together <= kMost ? std::max(cached, together) : cached, 96, kMost);

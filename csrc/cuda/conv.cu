@@ -45,17 +45,18 @@ struct Input {
   View<const float> view;
   DeviceMemory<float> memory = nullptr;
 
-  void reorder(const Queue& queue, View<float> (*order)(float*, Shape, Index), Index pitch) {
+  // `order` has no data yet.
+  void reorder(const Queue& queue, View<float> order) {
     memory = queue.scratch<float>(view.count());
-    const View<float> to = order(memory.get(), view.size, pitch);
-    copy(queue, view, to);
-    view = to;
+    order.data = memory.get();
+    copy(queue, view, order);
+    view = order;
   }
 };
 
 Input contiguous_bias(const Queue& queue, const View<const float>& bias) {
   Input input{bias};
-  if (bias.data && !bias.channels_adjacent()) input.reorder(queue, pixel_major, bias.size[kC]);
+  if (bias.data && !bias.channels_adjacent()) input.reorder(queue, c_ordered<float>(nullptr, bias.size));
   return input;
 }
 
@@ -65,7 +66,7 @@ Input weight_for(const Queue& queue, const View<const float>& weight, const Meth
   Input input{weight};
   if (!channels_last || &method == &kWinograd) return input;
   if (&method == &kDepthwise || (weight.stride[kC] != 1 && weight.stride[kN] != 1))
-    input.reorder(queue, tap_major, weight.size[kN]);
+    input.reorder(queue, tap_major<float>(nullptr, weight.size, weight.size[kN]));
   return input;
 }
 
