@@ -1,5 +1,6 @@
 """Ordinary mistakes give the right result or an error, and users' own layers run as written."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -279,6 +280,19 @@ def test_own_layers_have_the_right_gradients(make, twice):
             array += shift * direction
             sides.append((model(x) * grad).sum())
         assert (sides[0] - sides[1]) / 2e-7 == pytest.approx((gradient * direction).sum(), rel=1e-3)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Python itself evaluates them")
+def test_annotations_of_an_own_layer_are_not_evaluated():
+    class Annotated(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+        def backward(self, grad: OnlyForTypeCheckers):  # noqa: F821
+            return 2 * grad
+
+    layer = Annotated()
+    assert_close(layer.backward(layer(X)), 4 * X)
 
 
 def test_a_subclass_is_never_fused_away():

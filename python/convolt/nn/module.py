@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -248,8 +249,17 @@ def _managed_forward(forward: Callable[..., Array]) -> Callable[..., Array]:
     return managed
 
 
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    """Without evaluating the annotations, which may name a class that is not defined yet, or not imported."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return name in inspect.signature(function, annotation_format=Format.STRING).parameters
+    return name in inspect.signature(function).parameters
+
+
 def _managed_backward(backward: Callable[..., Array | None]) -> Callable[..., Array | None]:
-    takes_flag = "need_input_grad" in inspect.signature(backward).parameters
+    takes_flag = _takes(backward, "need_input_grad")
 
     @functools.wraps(backward)
     def managed(self: Module, grad: ArrayLike, need_input_grad: bool = True) -> Array | None:
