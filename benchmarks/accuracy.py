@@ -3,8 +3,6 @@
 python benchmarks/accuracy.py
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

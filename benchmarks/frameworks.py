@@ -3,8 +3,6 @@
 python benchmarks/frameworks.py [resnet jax] [--tiny]
 """
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Callable

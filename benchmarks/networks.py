@@ -3,8 +3,6 @@
 python benchmarks/networks.py [train infer memory fashion] [--data FOLDER] [--tiny]
 """
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import multiprocessing

@@ -3,8 +3,6 @@
 python benchmarks/scaling.py [threads work precision overhead import busy] [--tiny]
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import statistics

@@ -7,8 +7,6 @@
 The last form reruns one problem, as the lists print it. A wrong result makes the exit status 1.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import random
@@ -19,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -38,7 +36,7 @@ AUTO_SLACK = 1.15
 GRADIENTS = {"grad_x": (True, False, False), "grad_weight": (False, True, True)}
 PASSES = ("forward", *GRADIENTS)
 
-Calls = dict[str, Callable[[], Sequence[Any]]]  # by pass, or by contender
+type Calls = dict[str, Callable[[], Sequence[Any]]]  # by pass, or by contender
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Problem:
         return " ".join(words + [f"data={self.data}"] * (self.data != "normal"))
 
     @classmethod
-    def parse(cls, text: str) -> Problem:
+    def parse(cls, text: str) -> Self:
         fields = dict(word.split("=") for word in text.split())
         layout, data = fields.pop("layout", "NCHW"), fields.pop("data", "normal")
         if layout not in LAYOUTS or data not in ("normal", "masked", "sparse"):

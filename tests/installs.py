@@ -1,12 +1,13 @@
 """Each way to install the last commit, in a new virtual environment and used from outside the checkout.
 
-These compile convolt three times, so pytest runs them only when given this file: `make test-installs`.
+These compile convolt four times, so pytest runs them only when given this file: `make test-installs`.
 They need Debian's binutils, clang, libomp-dev and qemu-user on x86-64.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 REMEDY = "install a C++20 compiler"
+LATEST_PYTHON = "python3.15"  # the other tests run on that of .python-version
 # With the same relative paths in each build, ccache can share their objects.
 SAME_PATHS = {"SKBUILD_BUILD_DIR": "build/pip", "CCACHE_BASEDIR": tempfile.gettempdir()}
 REPORT = """
@@ -37,9 +39,9 @@ def run(*command, cwd=None, succeeds=True, **variables):
 
 
 class Environment:
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder, self.bin = folder, folder / "venv/bin"
-        run(sys.executable, "-m", "venv", folder / "venv")
+        run(python, "-m", "venv", "venv", cwd=folder)  # where pyenv does not see .python-version
 
     def run(self, program, *arguments, **options):
         return run(self.bin / program, *arguments, cwd=self.folder, **options)
@@ -137,6 +139,16 @@ def test_the_sdist_without_openmp_runs_on_one_thread_and_says_so(environment, di
     info, warnings = environment.report()
     assert (info["backend"], info["openmp"]) == ("native", False)
     assert warnings.count("runs on one thread") == 1
+    environment.check_commands()
+
+
+@pytest.mark.skipif(not shutil.which(LATEST_PYTHON), reason=f"needs {LATEST_PYTHON}")
+def test_a_clone_builds_for_the_latest_python(tmp_path, clone):
+    environment = Environment(tmp_path, LATEST_PYTHON)
+    environment.install(clone, CXX="g++")
+    assert LATEST_PYTHON in environment.extension().parts
+    info, warnings = environment.report()
+    assert (info["backend"], info["openmp"], warnings) == ("native", True, "")
     environment.check_commands()
 
 

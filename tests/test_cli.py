@@ -67,7 +67,8 @@ def test_every_model_can_be_named():
 def test_quick_bench_needs_no_optional_package(tmp_path):
     hidden = dict.fromkeys(["torch", "onnx", "onnxruntime", "ncnn", "matplotlib", "scipy"])
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({hidden})")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "OPENBLAS_CORETYPE": "Nehalem"}
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "OPENBLAS_CORETYPE": "Nehalem"}
     environment.pop("CONVOLT_ISA", None)
     command = [sys.executable, "-m", "convolt", "bench", "--quick", "--json", "times.json"]
     table = subprocess.check_output(command, env=environment, text=True)

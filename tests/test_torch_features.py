@@ -73,6 +73,8 @@ FEATURES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", FEATURES)
 def test_feature(name):
+    if name == "trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
     assert_alike(*both_ways(lambda: FEATURES[name](network(), torch.randn(4, 3, 12, 12))))
     assert set(counted("routed")) >= FORWARD - {"addmm"} and not counted("passed")
 

@@ -13,9 +13,9 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, Protocol
 
-Array = Any  # a NumPy array, or a device array for a back end that runs on one
-Algorithm = Literal["auto", "direct", "winograd"]
-Activation = Literal["identity", "relu", "sigmoid", "tanh"]
+type Array = Any  # a NumPy array, or a device array for a back end that runs on one
+type Algorithm = Literal["auto", "direct", "winograd"]
+type Activation = Literal["identity", "relu", "sigmoid", "tanh"]
 
 
 class Window(NamedTuple):

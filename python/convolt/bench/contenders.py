@@ -15,9 +15,9 @@ import convolt
 from convolt import reference
 from convolt.bench.cases import Array, Case, Conv, Gemm, Pool
 
-Steps = dict[str, Callable[[], Sequence[Any]]]
-Function = Callable[..., Any]
-Contender = Callable[[Case, Sequence[Array]], Steps]
+type Steps = dict[str, Callable[[], Sequence[Any]]]
+type Function = Callable[..., Any]
+type Contender = Callable[[Case, Sequence[Array]], Steps]
 
 
 def disagreement(results: Sequence[Any], expected: Sequence[Any], least: float = 0) -> float:

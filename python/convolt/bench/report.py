@@ -23,7 +23,7 @@ from convolt.bench.measure import ENGINES, TRAINERS, Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Record = dict[str, Any]  # a contender on a case, as in the JSON file
+type Record = dict[str, Any]  # a contender on a case, as in the JSON file
 STEPS = ("forward", "backward")
 COLOURS = {entrant.name: f"C{index}" for index, entrant in enumerate(TRAINERS + ENGINES)}
 

@@ -11,10 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
-Key = TypeVar("Key", bound=Hashable)
-Call = Callable[[], object]
+type Call = Callable[[], object]
 
 TICK = 0.01  # the kernel books a running thread's time at least this often
 LONGEST_SPIN = 1.0  # a pool that spins longer has been told never to sleep
@@ -98,7 +96,9 @@ def pinned(call: Call) -> Iterator[None]:
             _confine(thread, cores)
 
 
-def compare(calls: Mapping[Key, Call], rounds: int = 3, budget: float = 0.03) -> dict[Key, float]:
+def compare[Key: Hashable](
+    calls: Mapping[Key, Call], rounds: int = 3, budget: float = 0.03
+) -> dict[Key, float]:
     """Each call's seconds in its best round. Calls take turns, so that a slow spell hits them alike."""
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):

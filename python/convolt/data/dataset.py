@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from convolt.nn import Preparation
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 
 class PixelFile:

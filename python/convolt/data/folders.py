@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -121,8 +122,8 @@ class ImageFolder:
                 return preparation.pixels(path)
 
         with ThreadPoolExecutor(convolt.get_num_threads()) as pool:  # Pillow releases the GIL
-            for start in range(0, len(self._paths), IMAGES_IN_FLIGHT):
-                yield from pool.map(decode, self._paths[start : start + IMAGES_IN_FLIGHT])
+            for paths in batched(self._paths, IMAGES_IN_FLIGHT):
+                yield from pool.map(decode, paths)
 
     def pixels(self, shape: ImageShape) -> PixelFile:
         """Decodes each file once, so that an unreadable one is named before training starts."""

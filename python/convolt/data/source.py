@@ -15,7 +15,7 @@ from PIL.Image import DecompressionBombError
 
 from convolt.data.dataset import Array, PixelFile
 
-ImageShape = tuple[int, int, int]
+type ImageShape = tuple[int, int, int]
 
 # What gzip, zipfile, NumPy and Pillow raise on mangled files. RuntimeError is for an encrypted member.
 DAMAGE = (

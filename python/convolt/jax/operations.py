@@ -7,7 +7,7 @@ reverse mode works to any order.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jax.experimental.buffer_callback import buffer_callback
 from convolt import backends
 from convolt.backends.protocol import Array, Backend, Window
 from convolt.ops.geometry import Averages, Shape
-
-Result = TypeVar("Result")
 
 
 class Conv(NamedTuple):
@@ -60,7 +58,7 @@ def _launch(
     return list(buffer_callback(callback, types, vmap_method="expand_dims")(*operands))
 
 
-def _operation(function: Callable[..., Result]) -> jax.custom_vjp[Result]:
+def _operation[Result](function: Callable[..., Result]) -> jax.custom_vjp[Result]:
     """Under a `jit` of its own, or else each eager call would compile its new callback."""
     return jax.custom_vjp(jax.jit(function, static_argnums=0), nondiff_argnums=(0,))
 

@@ -11,7 +11,7 @@ from convolt import backends
 from convolt.backends.protocol import Backend
 from convolt.ops import arrays
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 
 def is_channels_last(x: Array) -> bool:

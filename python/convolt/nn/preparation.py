@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from convolt.ops.arguments import integer
 if TYPE_CHECKING:
     import PIL.Image
 
-Image: TypeAlias = "str | os.PathLike[str] | PIL.Image.Image | Array"
+type Image = str | os.PathLike[str] | PIL.Image.Image | Array
 
 MAX_SIDE = 8192
 MAX_CHANNELS = 4096
@@ -89,9 +89,9 @@ class Preparation:
                 upright = PIL.ImageOps.exif_transpose(image)
             if not image.mode.startswith("I"):
                 return self._fit(upright)
-            # Pillow's own conversion would clip at 255. It reads some 16-bit formats as its 32-bit mode "I".
+            # Pillow's own conversion would clip at 255. It reads a 16-bit PGM file as its 32-bit mode "I".
             samples = np.asarray(upright)
-            deep = image.mode != "I" or image.format in ("PNG", "PPM") or bool(samples.max() > 255)
+            deep = image.mode != "I" or image.format == "PPM" or bool(samples.max() > 255)
             return self._fit(PIL.Image.fromarray(_eight_bits(samples, sixteen_bits=deep)))
         array = _eight_bits(np.asarray(image))
         if array.shape == (self.channels, self.height, self.width):

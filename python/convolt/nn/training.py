@@ -20,8 +20,8 @@ from convolt.nn.memory import Array
 from convolt.nn.module import Module
 from convolt.ops.arguments import integer
 
-Loss = Callable[[Array, Array], tuple[float, Array]]
-Record = dict[str, float]
+type Loss = Callable[[Array, Array], tuple[float, Array]]
+type Record = dict[str, float]
 
 
 class Examples(Protocol):

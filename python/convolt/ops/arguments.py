@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-Pair = tuple[int, int]
-IntOrPair = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
-Sides = tuple[Pair, Pair]  # ((top, bottom), (left, right))
+type Pair = tuple[int, int]
+type IntOrPair = int | Sequence[int]
+type Padding = int | str | Sequence[int | Sequence[int]]
+type Sides = tuple[Pair, Pair]  # ((top, bottom), (left, right))
 
 # A product of two such integers fits the kernels' 64-bit offsets.
 MAX_INTEGER = 2**31 - 1

@@ -13,7 +13,7 @@ from convolt.ops.padding import PADDING_MODES, Border
 
 ALGORITHMS = ("auto", "direct", "winograd")
 
-Gradients = tuple[Array, Array, Array]  # of x, weight and bias; None where not needed
+type Gradients = tuple[Array, Array, Array]  # of x, weight and bias; None where not needed
 
 
 def conv2d(

@@ -16,7 +16,7 @@ import numpy as np
 from convolt.backends.protocol import Array, Window
 from convolt.ops.arguments import MAX_INTEGER, Pair, Sides, both, flag, integer, pair, plain, sides
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 _CACHE_ENTRIES = 512
 _LONGEST_CACHED_TABLE = 1024  # keeps a full cache of tables near 12 MiB

@@ -26,7 +26,7 @@ from convolt.torch import conv, matrix, norm, pool
 
 __all__ = ["accelerated", "disable", "enable", "is_enabled", "stats"]
 
-Route = Callable[..., Any]
+type Route = Callable[..., Any]
 
 _ROUTES: dict[str, Route] = {
     "_convolution": conv.forward,  # where both `convolution` and traced TorchScript models arrive

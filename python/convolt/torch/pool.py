@@ -17,8 +17,8 @@ from convolt.torch.tensors import CACHE_ENTRIES, Layout, dense, readable, sugges
 
 FEWEST_ELEMENTS = 2**13  # of the input; below it PyTorch is done before the arrays are set up
 
-Sizes = Sequence[int]
-Geometry = Callable[..., tuple[Any, ...]]
+type Sizes = Sequence[int]
+type Geometry = Callable[..., tuple[Any, ...]]
 
 
 class _Plan(NamedTuple):

@@ -11,13 +11,11 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 
 from convolt.backends import threads
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SHARES_PER_THREAD = 4  # lets a free thread take work over from a busy one
 _SMALLEST_SHARE = 200_000  # cells visited: enough to repay waking a thread
@@ -26,18 +24,18 @@ _SMALLEST_SHARE = 200_000  # cells visited: enough to repay waking a thread
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
 
-def compiled(function: Function, *signature: Any, **options: Any) -> Function:
+def compiled[F: Callable[..., Any]](function: F, *signature: Any, **options: Any) -> F:
     """`numba.njit`, cached beside the source or in the user's cache folder, if either can be written."""
     jit: Any = numba.njit
     try:
-        return cast(Function, jit(*signature, cache=True, **options)(function))
+        return cast(F, jit(*signature, cache=True, **options)(function))
     except RuntimeError:
-        return cast(Function, jit(*signature, **options)(function))
+        return cast(F, jit(*signature, **options)(function))
 
 
-def helper(function: Function) -> Function:
+def helper[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that kernels call. It must be in their file, or their cache misses its changes."""
-    return cast(Function, numba.njit(**_OPTIONS)(function))
+    return cast(F, numba.njit(**_OPTIONS)(function))
 
 
 @lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ from convolt.nn.steps.packed import FlattenedLinear, PackedConvolution, PackedLi
 from convolt.nn.steps.plan import Order, Step
 from convolt.nn.steps.pooling import MaxPool
 
-Rule = Callable[[Step, Step], Step | None]  # the one step that does the work of two neighbours, if any
+type Rule = Callable[[Step, Step], Step | None]  # the one step that does the work of two neighbours, if any
 
 
 def fuse(steps: list[Step]) -> list[Step]:

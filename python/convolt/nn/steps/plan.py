@@ -16,7 +16,7 @@ from convolt.nn.memory import Array, arranged, copied, dense, is_channels_last, 
 if TYPE_CHECKING:
     from convolt.nn.module import Module
 
-Order = Literal["channels_last", "c", "caller"]
+type Order = Literal["channels_last", "c", "caller"]
 
 
 class LayerError(ValueError):
