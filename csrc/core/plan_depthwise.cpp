@@ -77,9 +77,9 @@ Choice Planner::depthwise_planar() const {
 void Planner::cut_depthwise(Plan& plan) const {
   if (plan.method == Method::kDepthwise) {
     // Taking a few channels at a time pays if a window would not stay in the first-level cache: because it is
-    // large, or because its pixels fall into the same sets. That costs less than short runs from memory do.
+    // large, or because its pixels fall into the same sets. That costs less than short runs from further away do.
     const Index pixel_bytes = groups * in_channels * machine.element_bytes;
-    const bool cached = images * rows.inputs * columns.inputs * pixel_bytes <= 8 * l2_cache_bytes();
+    const bool cached = images * rows.inputs * columns.inputs * pixel_bytes <= l2_cache_bytes();
     const bool crowded =
         cached && crowds_cache(pixel_bytes) && rows.taps > 1 && taps() > 2 * cells_an_output();
     const bool by_planes = layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output();
