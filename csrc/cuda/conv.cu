@@ -15,7 +15,7 @@ struct Method {
 };
 
 constexpr Method kDirect{"direct", "implicit GEMM", direct_conv, direct_weight_grad};
-constexpr Method kDepthwise{"direct", "depthwise strips", depthwise_conv, depthwise_weight_grad};
+constexpr Method kDepthwise{"direct", "depthwise tiles", depthwise_conv, depthwise_weight_grad};
 constexpr Method kWinograd{"winograd", "F(4x4, 3x3)", winograd_conv, winograd_weight_grad};
 
 const Method& choose(const ConvShape& shape, Choice choice) {
@@ -65,9 +65,16 @@ Input weight_for(const Queue& queue, const View<const float>& weight, const Meth
                  bool channels_last) {
   Input input{weight};
   if (!channels_last || &method == &kWinograd) return input;
-  if (&method == &kDepthwise || (weight.stride[kC] != 1 && weight.stride[kN] != 1))
-    input.reorder(queue, tap_major<float>(nullptr, weight.size, weight.size[kN]));
+  const bool scattered = &method == &kDepthwise
+                             ? weight.size[kH] * weight.size[kW] > 9  // fewer share cache lines
+                             : weight.stride[kC] != 1 && weight.stride[kN] != 1;
+  if (scattered) input.reorder(queue, tap_major<float>(nullptr, weight.size, weight.size[kN]));
   return input;
+}
+
+// All of an input gradient as one convolution, of the outputs' gradient with gaps for the stride.
+Phase spread_out(const Axis& axis) {
+  return {0, axis.taps - 1, 1, {axis.outputs, axis.inputs, axis.taps, 1, 1, axis.taps - 1 - axis.pad}};
 }
 
 struct Identity {
@@ -93,34 +100,41 @@ void Convolution::forward(const Queue& queue, View<const float> x, View<const fl
 void Convolution::input_grad(const Queue& queue, View<const float> grad_y, View<const float> weight,
                              View<const float> bias, View<float> grad_x) const {
   if (!grad_x.count()) return;
-  const Input filters = weight_for(queue, weight, choose(*this, choice), channels_last(grad_y)),
+  const Method& method = choose(*this, choice);
+  const Input filters = weight_for(queue, weight, method, channels_last(grad_y)),
               biases = contiguous_bias(queue, bias);
   const Filters<const float> all = Filters<const float>::of(filters.view, groups);
-  const std::vector<Phase> row_phases = phases(rows), column_phases = phases(columns);
-  if (leaves_gaps(rows, row_phases) || leaves_gaps(columns, column_phases)) {
-    copy(queue, bias, grad_x);
+  const auto problem = [&](const Phase& row, const Phase& column, const View<float>& part) {
+    return Conv<float>{{images, groups, out_channels, in_channels, row.axis, column.axis},
+                       grad_y,
+                       {phase_taps(all.first, row, column), all.group_stride},
+                       biases.view.data,
+                       part,
+                       {}};
+  };
+  if (&method == &kDepthwise && depthwise_spreads(*this)) {
+    const Conv<float> whole = problem(spread_out(rows), spread_out(columns), grad_x);
+    if (depthwise_suits(whole)) return depthwise_spread(queue, whole);
   }
+  const std::vector<Phase> row_phases = phases(rows), column_phases = phases(columns);
+  if (leaves_gaps(rows, row_phases) || leaves_gaps(columns, column_phases)) copy(queue, bias, grad_x);
   for (const Phase& row : row_phases) {
     for (const Phase& column : column_phases) {
-      const ConvShape shape{images, groups, out_channels, in_channels, row.axis, column.axis};
-      const View<const float> taps = all.first.swapped(kN, kC)
-                                         .slice(kH, {row.last_tap, row.axis.taps}, -row.tap_step)
-                                         .slice(kW, {column.last_tap, column.axis.taps}, -column.tap_step);
-      const View<float> part = grad_x.slice(kH, {row.first, row.axis.outputs}, rows.stride)
-                                   .slice(kW, {column.first, column.axis.outputs}, columns.stride);
-      choose(shape, choice)
-          .conv(queue, {shape, grad_y, {taps, all.group_stride}, biases.view.data, part, {}});
+      const Conv<float> part = problem(row, column, phase_cells(grad_x, *this, row, column));
+      choose(part, choice).conv(queue, part);
     }
   }
 }
 
 void Convolution::weight_grad(const Queue& queue, View<const float> x, View<const float> grad_y,
-                              View<float> grad_weight) const {
-  choose(*this, choice).weight_grad(queue, {*this, x, grad_y, grad_weight, nullptr});
+                              View<float> grad_weight, float* grad_bias) const {
+  const Method& method = choose(*this, choice);
+  method.weight_grad(queue, {*this, x, grad_y, grad_weight, grad_bias});
+  if (grad_bias && &method != &kDepthwise) channel_sum(queue, grad_y, grad_bias);
 }
 
 void channel_sum(const Queue& queue, View<const float> x, float* out) {
-  RowSums<Identity>{x.data, axes(x, {kC}), pixels(x), out}.run(queue);
+  sum_rows<Identity>(queue, x.data, axes(x, {kC}), pixels(x), out);
 }
 
 }  // namespace convolt::cuda

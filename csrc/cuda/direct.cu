@@ -47,7 +47,7 @@ void direct_conv(const Queue& queue, const Conv<float>& conv) {
   const Index count = conv.out_channels, step = conv.y.stride[kC];
   const Operand weights{filters.data, axes(filters, {kN}), taps(filters, channels_last(conv.x)),
                         conv.filters.group_stride};
-  const Result y{conv.y.data, pixels(conv.y), {count, step}, count * step, {conv.bias, 0, 1, count}};
+  const Result y{conv.y.data, pixels(conv.y), {count, step}, count * step, {conv.bias}};
   multiply(queue, {windows(conv, conv.x), weights, y, conv.groups});
 }
 

@@ -14,10 +14,23 @@ struct Energy {
 struct Elements {
   const float* data;
   Dimension cells;
+  bool vectors = vector_aligned(data) && cells.in_fours();
 
   explicit Elements(const View<const float>& array)
       : data(array.data),
         cells(channels_last(array) ? axes(array, {kC, kW, kH, kN}) : axes(array, {kW, kH, kC, kN})) {}
+
+  Index terms() const { return vectors ? cells.count / 4 : cells.count; }
+
+  __device__ float energy(Index term) const {
+    const Index first = vectors ? 4 * term : term;
+    if (first >= cells.count) return 0;
+    const float* cell = data + cells[first].offset;
+    if (!vectors) return Energy::of(__ldg(cell));
+    float four[4];
+    fetch(cell, four);
+    return Energy::of(four[0]) + Energy::of(four[1]) + Energy::of(four[2]) + Energy::of(four[3]);
+  }
 };
 
 // One output: the energies of x, of the gradient of y and of the weight's gradient.
@@ -32,10 +45,7 @@ struct Cancellation {
 
   __device__ void add(Index, Index term, float (&energies)[kValues]) const {
 #pragma unroll
-    for (int v = 0; v < kValues; v++) {
-      if (term < arrays[v].cells.count)
-        energies[v] += Energy::of(__ldg(arrays[v].data + arrays[v].cells[term].offset));
-    }
+    for (int v = 0; v < kValues; v++) energies[v] += arrays[v].energy(term);
   }
 
   __device__ void store(Index, const float (&energies)[kValues]) const {
@@ -51,9 +61,8 @@ DeviceMemory<TileVerdict> judge_tiles(const Queue& queue, const Conv<float>& con
   View<const float> groups = conv.x;
   groups.size[kC] = conv.groups, groups.stride[kC] *= conv.in_channels;
   const auto memory = queue.scratch<float>(groups.count());
-  RowSums<Energy>{
-      groups.data, axes(groups, {kW, kH, kC, kN}), {conv.in_channels, conv.x.stride[kC]}, memory.get()}
-      .run(queue);
+  sum_rows<Energy>(queue, groups.data, axes(groups, {kW, kH, kC, kN}), {conv.in_channels, conv.x.stride[kC]},
+                   memory.get());
   const View<const float> energy = c_ordered(memory.get(), groups.size);
 
   const auto verdicts = queue.scratch<TileVerdict>(tiling.count * conv.groups);
@@ -65,8 +74,9 @@ DeviceMemory<TileVerdict> judge_tiles(const Queue& queue, const Conv<float>& con
     const Index group = group_count.split(tile);
     Square<kPoints> energies;
     Square<kOutputs> noise;
-    tiling.load(energy, tiling.corner(tile, group), top, left, energies);
-    transform<&Scheme::spread>(energies, noise);
+    const Position corner = tiling.corner(tile, group);
+    load(energy, {corner.n, group, corner.h - top, corner.w - left}, tiling.spacing, energies);
+    from_points<&Scheme::spread>(energies, noise);
     TileVerdict verdict{};
     for_each_cell<kOutputs>([&](int i, int j) {
       float window = 0;
@@ -84,7 +94,8 @@ DeviceMemory<bool> judge_weight_grad(const Queue& queue, const WeightGrad<float>
   const double taps_per_pixel = double(grad.taps()) * grad.in_channels / grad.x.count();
   const Cancellation sum{
       {Elements(grad.x), Elements(grad.grad_y), Elements(grad.grad_weight)}, taps_per_pixel, spoiled.get()};
-  reduce(queue, sum, {1, std::max({grad.x.count(), grad.grad_y.count(), grad.weights()}), true});
+  reduce(queue, sum,
+         {1, std::max({sum.arrays[0].terms(), sum.arrays[1].terms(), sum.arrays[2].terms()}), true, 4});
   return spoiled;
 }
 

@@ -53,6 +53,32 @@ bool channels_last(const View<T>& array) {
          (array.size[pixel] == 1 || std::abs(array.stride[kC]) < std::abs(array.stride[pixel]));
 }
 
+inline bool vector_aligned(const float* data, Index stride = 0) {
+  return reinterpret_cast<std::uintptr_t>(data) % sizeof(float4) == 0 && stride % 4 == 0;
+}
+
+// Whether `array` consists of aligned vectors along `dim`.
+template <class T>
+bool in_fours(const View<T>& array, Dim dim) {
+  Index others = array.size[dim];
+  for (const Dim other : {kN, kC, kH, kW}) others |= other == dim ? 0 : array.stride[other];
+  return array.stride[dim] == 1 && vector_aligned(array.data, others);
+}
+
+__device__ inline void unpack(const float4 vector, float* to) {
+  to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
+}
+__device__ inline void fetch(const float* from, float (&to)[1]) { to[0] = __ldg(from); }
+__device__ inline void fetch(const float* from, float (&to)[4]) {
+  unpack(__ldg(reinterpret_cast<const float4*>(from)), to);
+}
+__device__ inline void load_four(const float* from, float* to) {
+  unpack(*reinterpret_cast<const float4*>(from), to);
+}
+__device__ inline void store_four(const float* from, float* to) {
+  *reinterpret_cast<float4*>(to) = {from[0], from[1], from[2], from[3]};
+}
+
 struct Position {
   Index n, c;
   int h, w;
@@ -159,6 +185,12 @@ class Dimension {
   Cell origin_, steps_[kMostDigits] = {};
   Divisor sizes_[kMostDigits];
 };
+
+// Whether a matrix consists of aligned vectors along `inner`.
+inline bool in_fours(const float* data, const Dimension& inner, const Dimension& outer,
+                     Index batch_stride = 0) {
+  return vector_aligned(data, batch_stride) && inner.in_fours() && outer.aligned();
+}
 
 // These axes of `array`, the fastest first.
 template <class T>

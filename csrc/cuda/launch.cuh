@@ -9,8 +9,9 @@
 
 namespace convolt::cuda {
 
-// Threads that keep a large GPU busy. No property of the card cuts a sum, so it does not change results.
-constexpr Index kBusyThreads = 128 * 512;
+// The size of an H100, for which work is cut. No property of the card at hand cuts a sum, or changes a
+// result.
+constexpr Index kMultiprocessors = 132, kBusyThreads = kMultiprocessors * 512;
 
 // Terms that float32 adds up one after another within the promised 1e-5, even if all are positive.
 constexpr Index kLongestSum = 5120;
@@ -28,19 +29,22 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
 template <class Kernel>
 void launch(const Queue& queue, Index blocks, const Kernel& kernel) {
   if (queue.dry) return;
+  constexpr int kShared = sizeof(typename Kernel::Shared);
+  static_assert(kShared <= 99 * 1024, "the most that every card from Ampere on has");
+  if (kShared > 48 * 1024)
+    check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared));
   int device, longest_grid;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&longest_grid, cudaDevAttrMaxGridDimX, device));
   for_each_piece({0, blocks}, longest_grid, [&](Range grid) {
-    const cudaLaunchConfig_t config{dim3(grid.count), dim3(Kernel::kThreads), sizeof(typename Kernel::Shared),
-                                    queue.stream};
+    const cudaLaunchConfig_t config{dim3(grid.count), dim3(Kernel::kThreads), kShared, queue.stream};
     check(cudaLaunchKernelEx(&config, run<Kernel>, kernel, grid.first, queue.only_if));
   });
 }
 
-template <class Body>
+template <class Body, int kBlocks>
 struct ForEach {
-  static constexpr int kThreads = 128, kResident = 4;
+  static constexpr int kThreads = 128, kResident = kBlocks;
   struct Shared {};
 
   Index count;
@@ -52,10 +56,11 @@ struct ForEach {
   }
 };
 
-// Calls `body(i)` in a thread of its own for each `i` below `count`.
-template <class Body>
+// Calls `body(i)` in a thread of its own for each `i` below `count`. A thread has 512 / kResident registers.
+template <int kResident = 4, class Body>
 void for_each(const Queue& queue, Index count, const Body& body) {
-  launch(queue, ceil_div(count, ForEach<Body>::kThreads), ForEach<Body>{count, body});
+  using Kernel = ForEach<Body, kResident>;
+  launch(queue, ceil_div(count, Kernel::kThreads), Kernel{count, body});
 }
 
 }  // namespace convolt::cuda

@@ -1,4 +1,5 @@
-// The CUDA extension module. backends/protocol.py describes each function; here each takes the queue first.
+// The CUDA extension module. backends/protocol.py describes each function; here each takes the device, the
+// stream and an allocator first.
 //
 // Callers have checked their arguments; the checks here only keep a mistake there from reaching memory that
 // is not the array's.
@@ -28,17 +29,18 @@ void require(bool condition, const char* message) {
 }
 
 // `allocate(bytes)` returns an object that owns device memory, and the address of that memory.
-Queue make_queue(int device, std::uintptr_t stream, const py::function& allocate) {
-  check(cudaSetDevice(device));
-  const auto shared = std::make_shared<py::function>(allocate);  // a queue is copied without the GIL
-  return {reinterpret_cast<cudaStream_t>(stream), [shared](Index bytes) {
-            const py::gil_scoped_acquire gil;
-            auto [owner, address] = (*shared)(bytes).cast<std::pair<py::object, std::uintptr_t>>();
-            return std::shared_ptr<void>(reinterpret_cast<void*>(address), [handle = owner.release()](void*) {
-              const py::gil_scoped_acquire gil;
-              handle.dec_ref();
-            });
-          }};
+template <class... Arguments>
+auto on_stream(void (*operation)(const Queue&, Arguments...)) {
+  return [=](int device, std::uintptr_t stream, const py::function& allocate, Arguments... arguments) {
+    Arena needs;
+    operation({&needs}, arguments...);
+    using Memory = std::pair<py::object, std::uintptr_t>;
+    const Memory memory = needs.peak ? allocate(needs.peak).cast<Memory>() : Memory();
+    const py::gil_scoped_release released;  // a launch waits when the stream is full
+    Arena arena(memory.second);
+    check(cudaSetDevice(device));
+    operation({&arena, false, reinterpret_cast<cudaStream_t>(stream)}, arguments...);
+  };
 }
 
 // The array's axes are these of the view.
@@ -110,36 +112,35 @@ void conv_input_grad(const Queue& queue, Array grad_out, Array weight, Optional 
       .input_grad(queue, from, filters, bias_view(bias, to.size[kC]), to);
 }
 
+float* channel_values(Array array, Index count) {
+  const auto values = view<float>(array, {kC});
+  require(values.size[kC] == count && (values.channels_adjacent() || !count),
+          "expected one contiguous value a channel");
+  return values.data;
+}
+
 void sum_channels(const Queue& queue, Array x, Array out) {
   const auto from = image(x);
-  const auto to = view<float>(out, {kC});
-  require(to.size[kC] == from.size[kC] && (to.channels_adjacent() || !to.count()),
-          "expected one contiguous value a channel");
-  channel_sum(queue, from, to.data);
+  channel_sum(queue, from, channel_values(out, from.size[kC]));
 }
 
 void conv_weight_grad(const Queue& queue, Array x, Array grad_out, Array out, Optional bias_out,
                       WindowTuple window, Index groups, std::string_view algorithm) {
   const auto from = image(x), grad = image(grad_out);
   const auto to = image<float>(out);
-  convolution(from.size, to.size, grad.size, window, groups, algorithm).weight_grad(queue, from, grad, to);
-  if (bias_out) sum_channels(queue, grad_out, *bias_out);
+  convolution(from.size, to.size, grad.size, window, groups, algorithm)
+      .weight_grad(queue, from, grad, to, bias_out ? channel_values(*bias_out, grad.size[kC]) : nullptr);
 }
 
-// The scratch is the most that a dry run holds at once.
 std::tuple<const char*, const char*, Index> conv_plan(Array x, Array weight, const Shape& out_shape,
                                                       WindowTuple window, Index groups,
                                                       std::string_view algorithm) {
   const auto from = image(x), filters = image(weight);
   const Convolution problem = convolution(from.size, filters.size, out_shape, window, groups, algorithm);
-  Index held = 0, most = 0;
-  const auto count = [&](Index bytes) {
-    most = std::max(most, held += bytes);
-    return std::shared_ptr<void>(nullptr, [&held, bytes](void*) { held -= bytes; });
-  };
-  problem.forward({.allocate = count, .dry = true}, from, filters, {}, c_ordered<float>(nullptr, out_shape));
+  Arena needs;
+  problem.forward({&needs}, from, filters, {}, c_ordered<float>(nullptr, out_shape));
   const auto [chosen, variant] = problem.describe();
-  return {chosen, variant, most};
+  return {chosen, variant, needs.peak};
 }
 
 void multiply_matrices(const Queue& queue, Array a, Array b, Array out, float alpha, float beta) {
@@ -213,17 +214,15 @@ std::vector<std::tuple<std::string, int, int>> devices() {
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace convolt::cuda;
-  const py::call_guard<py::gil_scoped_release> released;  // a launch waits when the stream is full
-  py::class_<Queue>(module, "Queue").def(py::init(&make_queue));
   module.def("devices", devices);
   module.def("conv_plan", conv_plan);
-  module.def("conv", conv, released);
-  module.def("conv_input_grad", conv_input_grad, released);
-  module.def("conv_weight_grad", conv_weight_grad, released);
-  module.def("channel_sum", sum_channels, released);
-  module.def("gemm", multiply_matrices, released);
-  module.def("max_pool", pool_maxima, released);
-  module.def("max_pool_grad", spread_maxima, released);
-  module.def("avg_pool", pool_averages<false>, released);
-  module.def("avg_pool_grad", pool_averages<true>, released);
+  module.def("conv", on_stream(conv));
+  module.def("conv_input_grad", on_stream(conv_input_grad));
+  module.def("conv_weight_grad", on_stream(conv_weight_grad));
+  module.def("channel_sum", on_stream(sum_channels));
+  module.def("gemm", on_stream(multiply_matrices));
+  module.def("max_pool", on_stream(pool_maxima));
+  module.def("max_pool_grad", on_stream(spread_maxima));
+  module.def("avg_pool", on_stream(pool_averages<false>));
+  module.def("avg_pool_grad", on_stream(pool_averages<true>));
 }

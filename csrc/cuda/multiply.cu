@@ -19,10 +19,6 @@ constexpr Index kShortestSplit = 128;  // of the depth: worth a partial result's
 // The row of a cell past the end of a table: with any other cell it still lies outside the image.
 constexpr unsigned kNowhere = 3 * kLongestSide;
 
-bool vector_aligned(const float* data, Index stride) {
-  return reinterpret_cast<std::uintptr_t>(data) % sizeof(float4) == 0 && stride % 4 == 0;
-}
-
 // An operand, and how a warp reads it so that its loads coalesce.
 struct Source : Operand {
   bool along_depth, vectors;
@@ -30,14 +26,9 @@ struct Source : Operand {
   explicit Source(const Operand& operand)
       : Operand(operand),
         along_depth(depth.denser_than(outer)),
-        vectors(vector_aligned(data, batch_stride) &&
-                (along_depth ? depth.in_fours() && outer.aligned() : outer.in_fours() && depth.aligned())) {}
+        vectors(along_depth ? in_fours(data, depth, outer, batch_stride)
+                            : in_fours(data, outer, depth, batch_stride)) {}
 };
-
-__device__ void unpack(const float4 vector, float* to) {
-  to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
-}
-__device__ float4 pack(const float* from) { return {from[0], from[1], from[2], from[3]}; }
 
 template <class T>
 __device__ T* address(const float* data, const Cell& p, const Cell& q) {
@@ -107,8 +98,7 @@ struct Stage {
         for (int lane = 0; lane < 4; lane++) slice[k + lane][i] = held[n + lane];
       });
     } else {
-      for_each_load<4>(
-          false, [&](int n, int i, int k) { *reinterpret_cast<float4*>(&slice[k][i]) = pack(held + n); });
+      for_each_load<4>(false, [&](int n, int i, int k) { store_four(held + n, &slice[k][i]); });
     }
   }
 
@@ -118,24 +108,38 @@ struct Stage {
 
   __device__ void take(int buffer, int k, int first, float (&eight)[8]) const {
 #pragma unroll
-    for (int n = 0; n < 8; n += 4)
-      unpack(*reinterpret_cast<const float4*>(&slices[buffer][k][nth(first, n)]), eight + n);
+    for (int n = 0; n < 8; n += 4) load_four(&slices[buffer][k][nth(first, n)], eight + n);
   }
 };
 
-// Writes `kWidth` neighbouring sums of one row.
+// A row or a column of the result.
+struct alignas(16) Line {
+  Index offset;
+  float bias;  // -0 changes no number
+  int real;
+
+  __device__ static Line of(const Result& c, bool is_row, Index batch, Index i, Index written_batch) {
+    const Dimension& dimension = is_row ? c.rows : c.columns;
+    if (i >= dimension.count) return {};
+    const bool biased = c.bias.data && c.bias.by_rows == is_row;
+    return {dimension[i].offset + is_row * written_batch * c.batch_stride,
+            biased ? __ldg(c.bias.data + (batch * dimension.count + i)) : -0.f, true};
+  }
+};
+
+// Writes the sums of `kWidth` neighbouring columns.
 template <int kWidth>
-__device__ void finish(const Result& c, Index batch, Index row, Index column, float* to, const float* sums) {
-  const Index bias = batch * c.bias.batch_stride + row * c.bias.row_stride + column * c.bias.column_stride;
-  float values[kWidth];
+__device__ void finish(const Result& c, const Line& row, const Line* columns, const float* sums) {
+  if (!(row.real & columns->real)) return;
+  float *to = c.data + (row.offset + columns->offset), values[kWidth];
 #pragma unroll
-  for (int n = 0; n < kWidth; n++) {
-    values[n] = c.alpha * sums[n];
-    if (c.beta != 0) values[n] += c.beta * to[n];
-    if (c.bias.data) values[n] += __ldg(c.bias.data + (bias + n * c.bias.column_stride));
+  for (int n = 0; n < kWidth; n++) values[n] = c.alpha * sums[n] + (row.bias + columns[n].bias);
+  if (c.beta != 0) {
+#pragma unroll
+    for (int n = 0; n < kWidth; n++) values[n] += c.beta * to[n];
   }
   if constexpr (kWidth == 4) {
-    *reinterpret_cast<float4*>(to) = pack(values);
+    store_four(values, to);
   } else {
     *to = values[0];
   }
@@ -160,12 +164,17 @@ struct Multiply : Job {
   struct Shared {
     StageA a;
     StageB b;
-    Cell rows[kRows], columns[kColumns];  // of the result
+    Line rows[kRows], columns[kColumns];
   };
 
-  __device__ static int first_row() { return threadIdx.x / kAcross % (kRows / 8) * 4; }
+  // Shared memory serves a warp's vectors twice as fast if each is wanted by two of four neighbouring
+  // threads.
+  __device__ static int seat() {
+    return threadIdx.x / 2 % kAcross + (threadIdx.x % 2 + threadIdx.x / (2 * kAcross) * 2) * kAcross;
+  }
+  __device__ static int first_row() { return seat() / kAcross % (kRows / 8) * 4; }
   __device__ static int first_column() {
-    return (threadIdx.x % kAcross + threadIdx.x / (kAcross * kRows / 8) * kAcross) * 4;
+    return (seat() % kAcross + seat() / (kAcross * kRows / 8) * kAcross) * 4;
   }
 
   __device__ void operator()(Index block, Shared& shared) const {
@@ -175,8 +184,14 @@ struct Multiply : Job {
     const int depth = min(share, end - start);
     StageA::fill(shared.a.outer, a.outer, row, a.outer.count, batch * a.batch_stride);
     StageB::fill(shared.b.outer, b.outer, column, b.outer.count, batch * b.batch_stride);
-    StageA::fill(shared.rows, c.rows, row, c.rows.count, block * c.batch_stride);
-    StageB::fill(shared.columns, c.columns, column, c.columns.count);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kRows + kColumns; i += kThreads) {
+      if (i < kRows) {
+        shared.rows[i] = Line::of(c, true, batch, row + i, block);
+      } else {
+        shared.columns[i - kRows] = Line::of(c, false, batch, column + i - kRows, block);
+      }
+    }
 
     float sums[8][8] = {};
     int done = 0;
@@ -187,7 +202,7 @@ struct Multiply : Job {
       accumulate(shared, min(depth - done, kTable), sums);
       done += kTable;
     } while (done < depth);
-    write(shared, batch, row, column, sums);
+    vector_stores ? write<4>(shared, sums) : write<1>(shared, sums);
   }
 
   // Adds the products of the first `depth` cells of the tables.
@@ -222,22 +237,20 @@ struct Multiply : Job {
     }
   }
 
-  __device__ void write(const Shared& shared, Index batch, Index row, Index column,
-                        const float (&sums)[8][8]) const {
-    const auto write_by = [&](auto width) {
+  template <int kWidth>
+  __device__ void write(const Shared& shared, const float (&sums)[8][8]) const {
+#pragma unroll
+    for (int j = 0; j < 8; j += 4) {
+      Line columns[4];
+#pragma unroll
+      for (int n = 0; n < 4; n++) columns[n] = shared.columns[StageB::nth(first_column(), j + n)];
 #pragma unroll
       for (int i = 0; i < 8; i++) {
+        const Line row = shared.rows[StageA::nth(first_row(), i)];
 #pragma unroll
-        for (int j = 0; j < 8; j += width) {
-          const int down = StageA::nth(first_row(), i), across = StageB::nth(first_column(), j);
-          const Cell p = shared.rows[down], q = shared.columns[across];
-          if (p.row == kNowhere || q.row == kNowhere) continue;
-          finish<width.value>(c, batch, row + down, column + across, address<float>(c.data, p, q),
-                              &sums[i][j]);
-        }
+        for (int n = 0; n < 4; n += kWidth) finish<kWidth>(c, row, columns + n, &sums[i][j + n]);
       }
-    };
-    vector_stores ? write_by(std::integral_constant<int, 4>()) : write_by(std::integral_constant<int, 1>());
+    }
   }
 };
 
@@ -251,9 +264,8 @@ struct SplitResult {
   __device__ Index locate(Index output) const { return output; }
   __device__ void store(Index output, const float (&total)[1]) const {
     const Index column = columns.split(output), row = rows.split(output);
-    const Index batch = output,
-                offset = batch * c.batch_stride + c.rows[row].offset + c.columns[column].offset;
-    finish<1>(c, batch, row, column, c.data + offset, total);
+    const Line line = Line::of(c, false, output, column, output);
+    finish<1>(c, Line::of(c, true, output, row, output), &line, total);
   }
 };
 
@@ -285,7 +297,7 @@ void make_columns_denser(Product& product) {
   if (!c.rows.denser_than(c.columns)) return;
   std::swap(product.a, product.b);
   std::swap(c.rows, c.columns);
-  std::swap(c.bias.row_stride, c.bias.column_stride);
+  c.bias.by_rows = !c.bias.by_rows;
 }
 
 void multiply_range(const Queue& queue, const Product& product, const Tile& tile, Range depth,
@@ -297,8 +309,7 @@ void multiply_range(const Queue& queue, const Product& product, const Tile& tile
   const auto partials = queue.scratch<float>(splits > 1 ? splits * outputs : 0);
   const Result c =
       splits > 1 ? Result{partials.get(), {rows, columns}, {columns, 1}, rows * columns} : product.c;
-  const bool vector_stores =
-      vector_aligned(c.data, c.batch_stride) && c.columns.in_fours() && c.rows.aligned();
+  const bool vector_stores = in_fours(c.data, c.columns, c.rows, c.batch_stride);
   tile.launch(queue, splits * product.batches * tile.count(c),
               {Source(product.a), Source(product.b), c, vector_stores, ceil_div(columns, tile.columns),
                ceil_div(rows, tile.rows), product.batches, depth.first, depth.end(), share});

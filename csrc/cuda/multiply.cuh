@@ -17,9 +17,10 @@ struct Operand {
   unsigned height = 1, width = 1;
 };
 
+// A value for each column, or each row, of each batch.
 struct Bias {
   const float* data = nullptr;
-  Index row_stride = 0, column_stride = 0, batch_stride = 0;
+  bool by_rows = false;
 };
 
 struct Result {

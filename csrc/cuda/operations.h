@@ -19,8 +19,8 @@ struct Convolution : ConvShape {
                View<float> y) const;
   void input_grad(const Queue& queue, View<const float> grad_y, View<const float> weight,
                   View<const float> bias, View<float> grad_x) const;
-  void weight_grad(const Queue& queue, View<const float> x, View<const float> grad_y,
-                   View<float> grad_weight) const;
+  void weight_grad(const Queue& queue, View<const float> x, View<const float> grad_y, View<float> grad_weight,
+                   float* grad_bias) const;
 
   // The algorithm and the variant of `forward`.
   std::pair<const char*, const char*> describe() const;

@@ -42,7 +42,7 @@ Reach measure_reach(const Queue& queue, const View<const std::int64_t>& indices,
                     const Level& column, Index cells) {
   const auto memory = queue.scratch<Reach>(1);
   Reach* reach = memory.get();
-  check(cudaMemsetAsync(reach, 0, sizeof(Reach), queue.stream));
+  if (!queue.dry) check(cudaMemsetAsync(reach, 0, sizeof(Reach), queue.stream));
   const Walk walk(indices);
   for_each(queue, walk.count, [=] __device__(Index i) {
     const Position p = walk[i];

@@ -14,19 +14,20 @@ namespace convolt::cuda {
 // A team of threads deals out the terms of one output, then adds its totals as a tree.
 struct Teams {
   static constexpr int kBlockBits = 8;
-  static constexpr Index kFewestTerms = 8, kMostTerms = 256;  // for a thread: worth its start, and accurate
+  static constexpr Index kMostTerms = 256;  // that a thread adds up accurately
 
   Index outputs, terms;
   bool along_terms;  // neighbouring threads take neighbouring terms, not neighbouring outputs
   int bits = 0;      // of a team's size
   Index splits = 1;  // teams for one output, in different blocks
 
-  Teams(Index outputs, Index terms, bool along_terms)
+  // `fewest_terms` are worth the start of a thread.
+  Teams(Index outputs, Index terms, bool along_terms, Index fewest_terms = 8)
       : outputs(outputs), terms(terms), along_terms(along_terms) {
     const auto wants_more = [&](bool regardless) {
       const Index threads = splits << bits, each = terms / threads;
       return each > kMostTerms ||
-             (each >= 2 * kFewestTerms && (regardless || outputs * threads < 4 * kBusyThreads));
+             (each >= 2 * fewest_terms && (regardless || outputs * threads < 4 * kBusyThreads));
     };
     const int warp_of_outputs =
         along_terms ? 0 : std::bit_width(std::uint64_t(std::clamp<Index>(outputs, 1, 32) - 1));
@@ -39,7 +40,8 @@ struct Teams {
 
 template <class Sum>
 struct Reduce {
-  static constexpr int kThreads = 1 << Teams::kBlockBits, kResident = 2, kValues = Sum::kValues;
+  static constexpr int kThreads = 1 << Teams::kBlockBits, kValues = Sum::kValues,
+                       kResident = kValues > 16 ? 1 : 2;
   using Shared = float[kValues][kThreads];
 
   Sum sum;
@@ -58,7 +60,7 @@ struct Reduce {
     const Index end = real ? min(teams.terms, (split + 1) * share) : 0;
 
     float totals[kValues] = {};
-#pragma unroll(kValues == 1 ? 4 : 1)
+#pragma unroll(kValues <= 4 ? 4 : 1)
     for (Index term = split * share + member; term < end; term += size) sum.add(place, term, totals);
 
     // In each round the upper half of those that are left hands its totals to the lower.
@@ -118,10 +120,11 @@ void reduce(const Queue& queue, const Sum& sum, const Teams& teams) {
   if (teams.splits > 1) add_partials(queue, sum, partials.get(), teams.outputs, teams.splits);
 }
 
-// out[i] = the sum over j of Term(data[outputs[i] + terms[j]])
-template <class Term>
+// out[i] = the sum over j of Term(data[outputs[i] + terms[j]]). One load gets kValues outputs, or kTerms
+// terms.
+template <class Term, int kOutputs, int kTerms>
 struct RowSums {
-  static constexpr int kValues = 1;
+  static constexpr int kValues = kOutputs, kWidth = kOutputs * kTerms;
   struct Place {
     Index output, offset;
   };
@@ -130,15 +133,29 @@ struct RowSums {
   Dimension outputs, terms;
   float* out;
 
-  __device__ Place locate(Index output) const { return {output, outputs[output].offset}; }
-  __device__ void add(const Place& place, Index term, float (&total)[1]) const {
-    total[0] += Term::of(__ldg(data + (place.offset + terms[term].offset)));
+  __device__ Place locate(Index i) const { return {i * kValues, outputs[i * kValues].offset}; }
+  __device__ void add(const Place& place, Index term, float (&totals)[kValues]) const {
+    float values[kWidth];
+    fetch(data + (place.offset + terms[term * kTerms].offset), values);
+#pragma unroll
+    for (int n = 0; n < kWidth; n++) totals[n % kValues] += Term::of(values[n]);
   }
-  __device__ void store(const Place& place, const float (&total)[1]) const { out[place.output] = total[0]; }
+  __device__ void store(const Place& place, const float (&totals)[kValues]) const {
+#pragma unroll
+    for (int n = 0; n < kValues; n++) out[place.output + n] = totals[n];
+  }
 
   void run(const Queue& queue) const {
-    reduce(queue, *this, {outputs.count, terms.count, terms.denser_than(outputs)});
+    reduce(queue, *this, {outputs.count / kValues, terms.count / kTerms, terms.denser_than(outputs), 4});
   }
 };
+
+template <class Term>
+void sum_rows(const Queue& queue, const float* data, const Dimension& outputs, const Dimension& terms,
+              float* out) {
+  if (in_fours(data, outputs, terms)) return RowSums<Term, 4, 1>{data, outputs, terms, out}.run(queue);
+  if (in_fours(data, terms, outputs)) return RowSums<Term, 1, 4>{data, outputs, terms, out}.run(queue);
+  RowSums<Term, 1, 1>{data, outputs, terms, out}.run(queue);
+}
 
 }  // namespace convolt::cuda

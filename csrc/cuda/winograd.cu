@@ -1,146 +1,167 @@
-// Winograd's F(4x4, 3x3): transforms around one batch of 36 matrix products a group.
+// Winograd's F(4x4, 3x3): transforms around 36 matrix products a group.
 //
 //   y  = A^T [sum over channels of (G g G^T) * (B^T x B)] A
 //   dg = G^T [sum over tiles of (A dy A^T) * (B^T x B)] G
-#include "cuda/winograd.cuh"
-
 #include "cuda/guard.cuh"
 #include "cuda/methods.cuh"
-#include "cuda/multiply.cuh"
+#include "cuda/planes.cuh"
+#include "cuda/reduce.cuh"
 
 namespace convolt::cuda {
 namespace {
 
-constexpr Index kFewestChannels = 8;     // with fewer, small integers must come out exact
-constexpr Index kSlabFloats = 16 << 20;  // 64 MiB of terms: tiles enough to fill a GPU
-constexpr Index kLongestTermSum = 512;   // the transforms amplify the rounding errors of the products
+constexpr Index kFewestChannels = 8;  // with fewer, small integers must come out exact
 
-// In units of a multiplication, from the peak rates of an A100 or H100: a term's trip to memory and back, and
-// the launches that the direct method does without.
-constexpr double kTermCost = 80, kLaunchesCost = 4e8;
+struct Channels {
+  Index count, stride, group_stride;
 
-// An array of terms with its memory.
-struct Buffer {
-  DeviceMemory<float> memory;
-  Terms terms;
+  static Channels of(const View<const float>& image, Index count) {
+    return {count, image.stride[kC], count * image.stride[kC]};
+  }
 
-  Buffer(const Queue& queue, Index groups, Index rows, Index columns, bool row_major)
-      : memory(queue.scratch<float>(groups * kPlanes * rows * columns)),
-        terms(memory.get(), groups, rows, columns, row_major) {}
+  __device__ Spot operator()(Index group, Index i) const {
+    return {group * group_stride + i * stride, i < count ? ~std::uint64_t() : 0};
+  }
 };
 
-// Calls `body(tiles)` for slabs of bounded size. Tiles past the last, all zeros, round each up to whole
-// vectors.
-template <class Body>
-void for_each_slab(const ConvShape& shape, const Tiling& tiling, Body body) {
-  const Index most =
-      std::max<Index>(kSlabFloats / (kPlanes * shape.groups * (shape.in_channels + shape.out_channels)), 4);
-  const Index count = round_up(tiling.count, 4);
-  for_each_piece({0, count}, round_up(ceil_div(count, ceil_div(count, most)), 4), body);
-}
+// The squares that start `top` rows above and `left` columns before the tiles' corners.
+struct Tiles {
+  Tiling tiling;
+  View<const float> image;
+  int top = 0, left = 0;
 
-// B^T x B for squares of kPoints, and A dy A^T for squares of kOutputs.
-template <int kSide>
-void transform_tiles(const Queue& queue, const View<const float>& image, const Tiling& tiling, Index first,
-                     int top, int left, const Terms& to) {
-  for_each(queue, to.count, [=] __device__(Index i) {
-    const Terms::Place place = to[i];
-    Square<kSide> cells;
-    Square<kPoints> terms;
-    tiling.load(image, tiling.corner(first + place.row, place.group * to.matrix.columns + place.column), top,
-                left, cells);
-    transform<kSide == kPoints ? &Scheme::input : &Scheme::output>(cells, terms);
-    to.store(place, terms);
-  });
-}
+  __device__ Spot operator()(Index, Index tile) const {
+    if (tile >= tiling.count) return {};
+    Position p = tiling.corner(tile, 0);
+    p.h -= top, p.w -= left;
+    std::uint64_t rows = 0, columns = 0;
+#pragma unroll
+    for (unsigned n = 0; n < kPoints; n++) {
+      rows |= std::uint64_t(within(p.h + n * tiling.spacing.rows, image.size[kH])) << n * kPoints;
+      columns |= unsigned(within(p.w + n * tiling.spacing.columns, image.size[kW])) << n;
+    }
+    return {at(image, p.n, 0, p.h, p.w) - image.data, rows * columns};  // their outer product
+  }
 
-template <class T>
-__device__ T* tap(const Filters<T>& filters, Index group, Index filter, Index channel, int i, int j) {
-  return at(filters.first, filter, channel, i, j) + group * filters.group_stride;
-}
+  Index down() const { return tiling.spacing.rows * image.stride[kH]; }
+  Index across() const { return tiling.spacing.columns * image.stride[kW]; }
+};
 
 template <class T>
 bool channels_denser(const View<T>& filters) {
   return std::abs(filters.stride[kC]) < std::abs(filters.stride[kN]);
 }
 
-void transform_filters(const Queue& queue, const Filters<const float>& filters, const Terms& to) {
-  for_each(queue, to.count, [=] __device__(Index number) {
-    const Terms::Place place = to[number];
-    Square<kTaps> taps;
-    Square<kPoints> terms;
-    for_each_cell<kTaps>(
-        [&](int i, int j) { taps[i][j] = __ldg(tap(filters, place.group, place.row, place.column, i, j)); });
-    transform<&Scheme::filter>(taps, terms);
-    to.store(place, terms);
-  });
-}
+// Where each split of the depth leaves its results: in `whole` if there is one split, or else in a dense
+// array of its own.
+struct Splits {
+  static constexpr int kValues = 1;
 
-void transform_filters_back(const Queue& queue, const Terms& from, const Filters<float>& filters) {
-  for_each(queue, from.count, [=] __device__(Index number) {
-    const Terms::Place place = from[number];
-    Square<kPoints> terms;
-    Square<kTaps> taps;
-    from.load(place, terms);
-    transform<&Scheme::filter>(terms, taps);
-    for_each_cell<kTaps>(
-        [&](int i, int j) { *tap(filters, place.group, place.row, place.column, i, j) = taps[i][j]; });
-  });
-}
+  View<float> whole, first;
+  Walk walk;
+  Index step;
 
-__device__ float direct_sum(const Conv<float>& conv, Index image, Index group, Index filter, int h, int w) {
-  float total = 0;
-#pragma unroll 1
-  for (int t = 0; t < kTaps * kTaps; t++) {
-    const int i = t / kTaps, j = t % kTaps;
-    const int row = h + i * conv.rows.dilation - conv.rows.pad,
-              column = w + j * conv.columns.dilation - conv.columns.pad;
-    if (!within(row, conv.rows.inputs) || !within(column, conv.columns.inputs)) continue;
-    const float* x = at(conv.x, image, group * conv.in_channels, row, column);
-    const float* weight = tap(conv.filters, group, filter, 0, i, j);
-    float sum = 0;
-    for (Index c = 0; c < conv.in_channels; c++)
-      sum += __ldg(x + c * conv.x.stride[kC]) * __ldg(weight + c * conv.filters.first.stride[kC]);
-    total += sum;
+  Splits(const View<float>& whole, float* partials, Index count)
+      : whole(whole), first(whole), walk(whole), step(count > 1 ? walk.count : 0) {
+    if (count > 1)
+      first = channels_last(whole) ? pixel_major(partials, whole.size, whole.size[kC])
+                                   : c_ordered(partials, whole.size);
   }
-  return total;
+
+  __device__ Position locate(Index output) const { return walk[output]; }
+  __device__ void store(const Position& p, const float (&total)[1]) const {
+    *at(whole, p.n, p.c, p.h, p.w) = total[0];
+  }
+};
+
+// Calls `body(splits)`, and adds up what that leaves.
+template <class Body>
+void in_splits(const Queue& queue, const View<float>& whole, Index count, Body body) {
+  const auto partials = queue.scratch<float>(count > 1 ? count * whole.count() : 0);
+  const Splits splits(whole, partials.get(), count);
+  body(splits);
+  if (count > 1) add_partials(queue, splits, partials.get(), whole.count(), count);
 }
 
-// Also repairs what the guard doubts, and whatever is not finite: the tile may have spread it.
-void transform_outputs(const Queue& queue, const Conv<float>& conv, const Tiling& tiling, Index first,
-                       const TileVerdict* verdicts, const Terms& from) {
-  for_each(queue, from.count, [=] __device__(Index number) {
-    const Terms::Place place = from[number];
-    const Index tile = first + place.row;
-    if (tile >= tiling.count) return;
-    const Position corner = tiling.corner(tile, place.group * conv.out_channels + place.column);
-    const TileVerdict verdict = verdicts[tile * conv.groups + place.group];
-    const float bias = conv.bias ? __ldg(conv.bias + corner.c) : 0;
-    Square<kPoints> terms;
-    Square<kOutputs> sums;
-    from.load(place, terms);
-    transform<&Scheme::output>(terms, sums);
+// Writes a tile of outputs. It repairs what the guard doubts, and whatever is not finite: the tile may have
+// spread it.
+struct FinishOutputs {
+  Conv<float> conv;
+  Tiling tiling;
+  const TileVerdict* verdicts;
+  View<float> y;  // of the first split
+  Index split_stride;
+  bool along_columns, vectors;
 
-    unsigned repairs = 0;
-    tiling.for_each_inside<kOutputs>(conv.y, corner, [&](int i, int j, float* y) {
-      const unsigned bit = 1 << (i * kOutputs + j);
-      if (verdict.doubtful & bit || !isfinite(sums[i][j])) repairs |= bit;
-      *y = verdict.zeros & bit ? bias : sums[i][j] + bias;
-    });
-    for (int n = 0; repairs >> n; n++) {
-      if (!(repairs >> n & 1)) continue;
-      const int h = corner.h + n / kOutputs * tiling.rows.dilation,
-                w = corner.w + n % kOutputs * tiling.columns.dilation;
-      *at(conv.y, corner.n, corner.c, h, w) =
-          direct_sum(conv, corner.n, place.group, place.column, h, w) + bias;
+  __device__ float direct_sum(const Portion& portion, Index image, Index filter, int h, int w) const {
+    float total = 0;
+#pragma unroll 1
+    for (int t = 0; t < kTaps * kTaps; t++) {
+      const int i = t / kTaps, j = t % kTaps;
+      const int row = h + i * conv.rows.dilation - conv.rows.pad,
+                column = w + j * conv.columns.dilation - conv.columns.pad;
+      if (!within(row, conv.rows.inputs) || !within(column, conv.columns.inputs)) continue;
+      const float* x = at(conv.x, image, portion.group * conv.in_channels + portion.depth.first, row, column);
+      const float* weight = at(conv.filters.first, filter, portion.depth.first, i, j) +
+                            portion.group * conv.filters.group_stride;
+      float sum = 0;
+      for (int c = 0; c < int(portion.depth.count); c++)
+        sum += __ldg(x + c * conv.x.stride[kC]) * __ldg(weight + c * conv.filters.first.stride[kC]);
+      total += sum;
     }
-  });
-}
+    return total;
+  }
 
-void multiply_terms(const Queue& queue, const Gemm<float>& first, Index groups) {
-  Product product = matrix_product(first, groups * kPlanes);
-  product.longest_sum = kLongestTermSum;
-  multiply(queue, product);
+  __device__ __forceinline__ void operator()(const Portion& portion, Index tile, Index filter,
+                                             const Square<kPoints>& planes) const {
+    if (tile >= tiling.count || filter >= conv.out_channels) return;
+    const Position corner = tiling.corner(tile, portion.group * conv.out_channels + filter);
+    const TileVerdict verdict = verdicts[tile * conv.groups + portion.group];
+    const float bias = conv.bias && !portion.depth.first ? __ldg(conv.bias + corner.c) : 0;
+    Square<kOutputs> sums;
+    from_points<&Scheme::output>(planes, sums);
+
+    unsigned repairs = verdict.doubtful;
+    for_each_cell<kOutputs>([&](int i, int j) { repairs |= !isfinite(sums[i][j]) << (i * kOutputs + j); });
+    for (unsigned n = 0, left = repairs | verdict.zeros; left >> n; n++) {
+      const int h = corner.h + n / kOutputs * tiling.spacing.rows,
+                w = corner.w + n % kOutputs * tiling.spacing.columns;
+      if (!(left >> n & 1) || !within(h, y.size[kH]) || !within(w, y.size[kW])) continue;
+      const float sum = repairs >> n & 1 ? direct_sum(portion, corner.n, filter, h, w) : 0;
+      for_each_cell<kOutputs>([&](int i, int j) { sums[i][j] = i * kOutputs + j == n ? sum : sums[i][j]; });
+    }
+
+    View<float> own = y;
+    own.data += portion.split * split_stride;
+    if (portion.adds)
+      for_each_inside<kOutputs>(own, corner, tiling.spacing,
+                                [&](int i, int j, float* cell) { sums[i][j] += *cell; });
+    for_each_cell<kOutputs>([&](int i, int j) { sums[i][j] += bias; });
+    store(sums, own, corner, tiling.spacing, vectors);
+  }
+};
+
+struct FinishFilters {
+  View<float> filters;  // of the first split
+  Index split_stride, out_channels;
+  bool along_columns;
+
+  __device__ __forceinline__ void operator()(const Portion& portion, Index channel, Index filter,
+                                             const Square<kPoints>& planes) const {
+    if (channel >= filters.size[kC] || filter >= out_channels) return;
+    Square<kTaps> taps;
+    from_points<&Scheme::filter>(planes, taps);
+    const auto tap = [&](int i, int j) -> float& {
+      return at(filters, portion.group * out_channels + filter, channel, i, j)[portion.split * split_stride];
+    };
+    if (portion.adds) for_each_cell<kTaps>([&](int i, int j) { taps[i][j] += tap(i, j); });
+    for_each_cell<kTaps>([&](int i, int j) { tap(i, j) = taps[i][j]; });
+  }
+};
+
+PlaneGrid forward_grid(const ConvShape& shape) {
+  return {shape.groups, winograd_tiling(shape).count, shape.out_channels, shape.in_channels,
+          kOutputs * kOutputs};
 }
 
 }  // namespace
@@ -152,45 +173,51 @@ bool winograd_applies(const ConvShape& shape) {
 }
 
 bool winograd_pays(const ConvShape& shape) {
-  const double in = shape.in_channels, out = shape.out_channels, tiles = Tiling(shape).count;
-  const double plane = tiles * in * out + kTermCost * (tiles * (in + out) + in * out);
-  return shape.groups * kPlanes * plane + kLaunchesCost < double(shape.pixels()) * shape.weights();
+  constexpr double kGuard = 2;         // its two launches, in slices
+  constexpr double kDirectly = 4.7e7;  // multiplications of the direct method, in the time of a slice
+  return (forward_grid(shape).slices + kGuard) * kDirectly < double(shape.pixels()) * shape.weights();
 }
 
 void winograd_conv(const Queue& queue, const Conv<float>& conv) {
-  const Tiling tiling(conv);
+  const Tiling tiling = winograd_tiling(conv);
   const auto verdicts = judge_tiles(queue, conv, tiling);
-  const Buffer filters(queue, conv.groups, conv.out_channels, conv.in_channels,
-                       channels_denser(conv.filters.first));
-  transform_filters(queue, conv.filters, filters.terms);
-  for_each_slab(conv, tiling, [&](Range tiles) {
-    const Buffer inputs(queue, conv.groups, tiles.count, conv.in_channels, channels_last(conv.x));
-    const Buffer outputs(queue, conv.groups, tiles.count, conv.out_channels, channels_last(conv.y));
-    transform_tiles<kPoints>(queue, conv.x, tiling, tiles.first, conv.rows.pad, conv.columns.pad,
-                             inputs.terms);
-    multiply_terms(queue,
-                   {inputs.terms.operand(), filters.terms.operand().transposed(), outputs.terms.matrix, 1, 0},
-                   conv.groups);
-    transform_outputs(queue, conv, tiling, tiles.first, verdicts.get(), outputs.terms);
+  const Tiles tiles{tiling, conv.x, int(conv.rows.pad), int(conv.columns.pad)};
+  const View<const float>& w = conv.filters.first;
+  const Squares<kPoints, Tiles, Channels> x{
+      conv.x.data,  tiles,          Channels::of(conv.x, conv.in_channels),
+      tiles.down(), tiles.across(), channels_last(conv.x)};
+  const Squares<kTaps, Channels, Channels> filters{
+      w.data,
+      {conv.out_channels, w.stride[kN], conv.filters.group_stride},
+      {conv.in_channels, w.stride[kC], 0},
+      w.stride[kH],
+      w.stride[kW],
+      channels_denser(w)};
+  const PlaneGrid grid = forward_grid(conv);
+  in_splits(queue, conv.y, grid.splits, [&](const Splits& splits) {
+    const View<float>& y = splits.first;
+    const bool vectors = conv.columns.dilation == 1 && in_fours(y, kW);
+    multiply_planes(queue, grid, x, filters,
+                    FinishOutputs{conv, tiling, verdicts.get(), y, splits.step, channels_last(y), vectors});
   });
 }
 
 void winograd_weight_grad(const Queue& queue, const WeightGrad<float>& grad) {
-  const Tiling tiling(grad);
-  const Filters<float> filters = Filters<float>::of(grad.grad_weight, grad.groups);
-  const Buffer sums(queue, grad.groups, grad.out_channels, grad.in_channels, channels_denser(filters.first));
-  for_each_slab(grad, tiling, [&](Range tiles) {
-    const Buffer inputs(queue, grad.groups, tiles.count, grad.in_channels, channels_last(grad.x));
-    const Buffer outputs(queue, grad.groups, tiles.count, grad.out_channels, channels_last(grad.grad_y));
-    transform_tiles<kPoints>(queue, grad.x, tiling, tiles.first, grad.rows.pad, grad.columns.pad,
-                             inputs.terms);
-    transform_tiles<kOutputs>(queue, grad.grad_y, tiling, tiles.first, 0, 0, outputs.terms);
-    const float beta = tiles.first > 0;
-    multiply_terms(queue,
-                   {outputs.terms.operand().transposed(), inputs.terms.operand(), sums.terms.matrix, 1, beta},
-                   grad.groups);
+  const Tiling tiling = winograd_tiling(grad);
+  const Tiles inputs{tiling, grad.x, int(grad.rows.pad), int(grad.columns.pad)}, outputs{tiling, grad.grad_y};
+  const Squares<kPoints, Channels, Tiles> x{grad.x.data,     Channels::of(grad.x, grad.in_channels),
+                                            inputs,          inputs.down(),
+                                            inputs.across(), !channels_last(grad.x)};
+  const Squares<kOutputs, Channels, Tiles> grad_y{
+      grad.grad_y.data, Channels::of(grad.grad_y, grad.out_channels),
+      outputs,          outputs.down(),
+      outputs.across(), !channels_last(grad.grad_y)};
+  const PlaneGrid grid(grad.groups, grad.in_channels, grad.out_channels, tiling.count, kTaps * kTaps);
+  in_splits(queue, grad.grad_weight, grid.splits, [&](const Splits& splits) {
+    multiply_planes(
+        queue, grid, x, grad_y,
+        FinishFilters{splits.first, splits.step, grad.out_channels, !channels_denser(splits.first)});
   });
-  transform_filters_back(queue, sums.terms, filters);
 
   const auto spoiled = judge_weight_grad(queue, grad);
   Queue if_spoiled = queue;

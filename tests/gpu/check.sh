@@ -4,7 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-python -m pip install --no-index --no-build-isolation --no-deps -C cmake.define.CONVOLT_CUDA=ON .
+python -m pip install --no-index --no-build-isolation --no-deps --ignore-requires-python \
+  -C cmake.define.CONVOLT_CUDA=ON .
 python -c "import convolt.backends.cuda as cuda; cuda.extension(); print(cuda.summary())"  # or the tests would skip
 python -m pytest -rs tests/gpu -k on_a_gpu
 

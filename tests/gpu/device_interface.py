@@ -53,7 +53,7 @@ def test_results_have_the_kind_and_the_order_of_the_input(put, channels_last):
     ):
         for actual, wanted in zip(call(x, put), call(host, np.asarray), strict=True):
             assert type(actual) is type(x)
-            assert library_of(x).layout(actual).strides == tuple(s // wanted.itemsize for s in wanted.strides)
+            assert library_of(x).layout(actual)[2] == tuple(s // wanted.itemsize for s in wanted.strides)
             assert_accurate(to_host(actual).astype(np.float32), wanted)
 
 
@@ -115,15 +115,25 @@ def test_limits_are_refused_by_name(put):
     assert_accurate(to_host(y), convolt.conv2d(X, WEIGHT, None, 2**27, 2**27))
 
 
+@pytest.mark.parametrize("stride", [2**31 - 1, 2**32 // 3 + 1])
+def test_a_stride_far_past_the_image(put, stride):
+    weight, options = WEIGHT[:, :1], {"stride": stride, "groups": 8}
+    y = convolt.conv2d(X, weight, **options)
+    assert_accurate(to_host(convolt.conv2d(put(X), put(weight), **options)), y)
+    grads = convolt.conv2d_backward(put(y), put(X), put(weight), **options)
+    for actual, wanted in zip(grads, convolt.conv2d_backward(y, X, weight, **options), strict=True):
+        assert_accurate(to_host(actual), wanted)
+
+
 def test_explain_and_info(put):
     def explain(x_shape, weight_shape, **options):
         x, weight = (put(np.broadcast_to(np.float32(0), shape)) for shape in (x_shape, weight_shape))
         return convolt.explain(x, weight, padding=1, **options)
 
     assert explain((64, 3, 32, 32), (64, 3, 3, 3)).variant == "implicit GEMM"
-    assert explain((64, 64, 32, 32), (64, 1, 3, 3), groups=64).variant == "depthwise strips"
+    assert explain((64, 64, 32, 32), (64, 1, 3, 3), groups=64).variant == "depthwise tiles"
     plan = explain((512, 256, 56, 56), (256, 256, 3, 3))
-    assert plan.algorithm == "winograd" and 2**25 < plan.scratch_bytes < 2**27
+    assert plan.algorithm == "winograd" and 4 <= plan.scratch_bytes / (512 * 56 * 56) < 5
     assert "(sm_" in convolt.info()["cuda"]
 
 

@@ -25,9 +25,12 @@ LAYERS = {  # shape of x, shape of weight, stride, padding, dilation, groups, al
     "unreached": ((1, 9, 11, 10), (10, 9, 2, 1), 3, 0, 1, 1, "direct"),
     "winograd": ((2, 9, 7, 10), (12, 9, 3, 3), 1, 1, 1, 1, "winograd"),
     "winograd_dilated": ((1, 16, 11, 9), (16, 8, 3, 3), 1, ((2, 0), (3, 4)), (2, 3), 2, "winograd"),
+    "winograd_split": ((1, 72, 8, 8), (40, 72, 3, 3), 1, 1, 1, 1, "winograd"),
+    "depthwise_dilated": ((1, 3, 13, 12), (3, 1, 3, 3), 1, (1, 3), (2, 3), 3, "auto"),
+    "depthwise_odd": ((1, 4, 9, 13), (4, 2, 3, 3), 2, ((3, 0), (1, 2)), 1, 2, "auto"),
     "narrow": ((2, 6, 11, 6), (9, 2, 2, 4), (3, 1), 2, (2, 1), 3, "auto"),
     **{
-        f"depthwise_{taps}_{stride}": ((2, 5, 19, 8), (10, 1, taps, 3), stride, 2, 1, 5, "auto")
+        f"depthwise_{taps}_{stride}": ((2, 5, 19, 8), (10, 1, taps, taps), stride, taps // 2, 1, 5, "auto")
         for taps, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
     },
 }
@@ -64,6 +67,19 @@ def test_every_order_of_threads_gives_the_same_right_bits(put, monkeypatch, name
     assert len(runs) == 1
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_winograd_does_not_leave_its_work_to_the_guard(put, channels_last):
+    """The guard would hide a kernel that made NaNs. Its direct sums of small integers are exact."""
+    x, weight, grad_out = (np.round(9 * normal(*s)) for s in [(2, 16, 9, 9), (20, 16, 3, 3), (2, 20, 7, 7)])
+    expected = conv2d_im2col(x, weight), *conv2d_im2col_backward(grad_out, x, weight)[:2]
+    x, weight, grad_out = (put(laid_out(a, np.float32, channels_last)) for a in (x, weight, grad_out))
+    y = convolt.conv2d(x, weight, algorithm="winograd")
+    grads = convolt.conv2d_backward(grad_out, x, weight, algorithm="winograd")
+    for actual, wanted in zip(map(to_host, (y, *grads[:2])), expected, strict=True):
+        assert_accurate(actual, wanted)
+        assert np.mean(actual != wanted) > 0.5
+
+
 @pytest.mark.parametrize("sizes", [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 128)], ids=str)
 def test_each_tile_with_each_way_of_loading(put, sizes):
     for less, depth in (0, 20), (3, 9):  # vectors, then single floats
@@ -85,18 +101,25 @@ def test_an_array_that_starts_between_vectors(put):
 
 def test_a_depth_of_several_tables_and_rounds(put):
     """So many groups fill the GPU, so that the depth is not split but added up in two rounds."""
-    x, weight = normal(1, 15 * 520, 2, 2), normal(15 * 8, 520, 3, 3)
-    y = convolt.conv2d(put(x), put(weight), padding=1, groups=15, algorithm="winograd")
-    assert_accurate(to_host(y), conv2d_im2col(x.astype(float), weight, padding=1, groups=15))
+    x, weight = normal(1, 530 * 570, 3, 3), normal(530 * 5, 570, 3, 3)
+    y = convolt.conv2d(put(x), put(weight), groups=530)
+    assert_accurate(to_host(y), convolt.conv2d(x.astype(float), weight, groups=530))
 
 
-def test_more_tiles_than_one_slab_holds(put):
-    x, weight = normal(1, 8, 690, 690), normal(8, 8, 3, 3)
-    y = convolt.conv2d(put(x), put(weight), padding=1, algorithm="winograd")
-    assert_accurate(to_host(y), convolt.conv2d(x.astype(float), weight, padding=1))
-    options = {"padding": 1, "needs": (0, 1, 0)}
-    _, grad, _ = convolt.conv2d_backward(put(x), put(x), put(weight), **options, algorithm="winograd")
-    assert_accurate(to_host(grad), convolt.conv2d_backward(x.astype(float), x, weight, **options)[1])
+@pytest.mark.parametrize(("channels", "side"), [(264, 4), (8, 68)], ids=["channels", "tiles"])
+def test_a_winograd_block_adds_up_several_runs(put, channels, side):
+    """So many groups fill the GPU, so that the depth is not split."""
+    x, weight, bias = normal(1, 132 * channels, side, side), normal(132 * 8, channels, 3, 3), normal(132 * 8)
+    options = {"padding": 1, "groups": 132}
+    y = convolt.conv2d(x.astype(float), weight, bias, **options)
+    if channels > 8:
+        actual, expected = convolt.conv2d(*map(put, (x, weight, bias)), **options, algorithm="winograd"), y
+    else:
+        arrays = y.astype(np.float32), x, weight
+        options["needs"] = False, True, False
+        actual = convolt.conv2d_backward(*map(put, arrays), **options, algorithm="winograd")[1]
+        expected = convolt.conv2d_backward(y, x, weight, **options)[1]
+    assert_accurate(to_host(actual), expected)
 
 
 def test_sums_split_between_blocks(put):
@@ -112,15 +135,16 @@ def test_sums_split_between_blocks(put):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30, -9999])
-def test_the_guard_keeps_a_pixel_in_its_windows(put, value):
-    x, weight = normal(1, 8, 9, 10), normal(8, 8, 3, 3)
+@pytest.mark.parametrize("channels", [8, 48], ids=["whole", "split"])
+def test_the_guard_keeps_a_pixel_in_its_windows(put, value, channels):
+    x, weight = normal(1, channels, 9, 10), normal(8, channels, 3, 3)
     x[..., 6:] = 0
     expected = conv2d_im2col(x.astype(float), weight)
     x[0, 0, 3, 3] = value
     y = to_host(convolt.conv2d(put(x), put(weight), algorithm="winograd"))
     reached = np.zeros(y.shape, bool)
     reached[..., 1:4, 1:4] = True
-    assert np.abs(y - expected)[~reached].max() < 1e-4 and not y[..., 6:].any()
+    assert np.abs(y - expected)[~reached].max() < 2e-4 and not y[..., 6:].any()
     assert np.allclose(y[reached], convolt.conv2d(x, weight)[reached], rtol=1e-3, equal_nan=True)
 
 
@@ -170,7 +194,7 @@ def test_offsets_past_32_bits(put):
 def barriers():
     for path in sorted(SOURCES.glob("cuda/*.cu*")):
         for number, line in enumerate(path.read_text().splitlines(), 1):
-            if re.match(r"\s*__syncthreads\(\);", line):
+            if re.match(r".*__syncthreads\(\);", line):
                 yield f"{path.name}:{number}"
 
 
@@ -180,9 +204,12 @@ def test_without_any_one_barrier_a_test_fails(put, monkeypatch, barrier):
     import multiprocessing
 
     monkeypatch.setenv("STANDIN_SKIP", barrier or "")
-    child = multiprocessing.get_context("fork").Process(  # the sanitizer may end it
-        target=test_every_order_of_threads_gives_the_same_right_bits, args=(put, monkeypatch, "padded", False)
-    )
+
+    def tests():
+        test_every_order_of_threads_gives_the_same_right_bits(put, monkeypatch, "padded", False)
+        test_winograd_does_not_leave_its_work_to_the_guard(put, False)
+
+    child = multiprocessing.get_context("fork").Process(target=tests)  # the sanitizer may end it
     child.start()
     child.join()
     assert (child.exitcode != 0) == (barrier is not None)

@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 import time
-from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -117,6 +116,7 @@ def mock_torch(patch):
 
     class CudaTensor(torch.Tensor):
         is_cuda = True
+        device = "cuda:0"
 
         def get_device(self):
             return 0
@@ -130,10 +130,9 @@ def mock_torch(patch):
 
     patch.setattr(torch, "empty", empty)
     patch.setattr(torch.Tensor, "cuda", lambda tensor: tensor.as_subclass(CudaTensor))
-    patch.setattr(torch.cuda, "device", nullcontext)
-    patch.setattr(
-        torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=FIRST_STREAM + device)
-    )
+    patch.setattr(torch.cuda, "current_device", lambda: 0)
+    patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: FIRST_STREAM + device, raising=False)
     patch.setattr(torch.cuda, "is_available", lambda: True)
     patch.setattr(torch.cuda, "get_device_name", lambda: "Stand-in")
     patch.setattr(torch.cuda, "Event", Event)
+    patch.setattr(torch.backends.cudnn, "version", lambda: 0)  # cuDNN does not load under the sanitizer

@@ -22,6 +22,7 @@ NOT_FOR_A_GPU = (
     "test_nothing_is_touched_past_either_end_of_an_array",  # in a process of its own, on the CPU
     "test_scratch_is_bounded",  # by the CPU's caches
     "test_the_largest_strides_and_dilations_give_right_results",  # sides past 2^29 are refused
+    "test_a_padded_image_may_have_more_cells_than_64_bits_count",
 )
 
 if STANDIN:

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstring>
 #include <functional>
+#include <map>
 
 #define __host__
 #define __device__
@@ -50,6 +51,7 @@ enum cudaError_t {
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaDeviceAttr { cudaDevAttrMaxGridDimX };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaLaunchConfig_t {
@@ -64,6 +66,7 @@ struct cudaDeviceProp {
 };
 
 namespace standin {
+inline thread_local std::map<void*, std::size_t> more_shared_memory;  // by kernel
 void barrier(const char* file, int line);
 cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 }  // namespace standin
@@ -80,8 +83,16 @@ cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
 
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  return standin::more_shared_memory[reinterpret_cast<void*>(kernel)] = bytes, cudaSuccess;
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
+  if (config->dynamicSmemBytes > 48 * 1024 &&
+      config->dynamicSmemBytes > standin::more_shared_memory[reinterpret_cast<void*>(kernel)])
+    return cudaErrorInvalidConfiguration;
   return standin::launch(*config, [&] { kernel(arguments...); });
 }

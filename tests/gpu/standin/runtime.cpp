@@ -18,7 +18,7 @@
 dim3 blockIdx, threadIdx;
 
 namespace convolt::cuda {
-float4 shared_memory[48 * 1024 / sizeof(float4)];  // what a block may have without asking for more
+float4 shared_memory[99 * 1024 / sizeof(float4)];  // what a block may ask for on any card
 }
 
 namespace standin {

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from convolt.backends.cuda.libraries import Library, library_of
+from convolt.backends.cuda.libraries import dtype_name, library_of
 from convolt.backends.protocol import Algorithm, Array, Window
 
 __all__ = ["CudaBackend", "extension", "library_of", "summary"]
@@ -59,19 +59,18 @@ class CudaBackend:
     name = "cuda"
 
     def __init__(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        self.first_name, first, self.library = next(
-            (name, value, library)
-            for name, value in zip(names, values, strict=True)
-            if (library := library_of(value))
-        )
-        self.device = self.library.device(first)
+        for name, value in zip(names, values, strict=True):
+            if library := library_of(value):
+                self.first_name, self.first, self.library = name, value, library
+                break
+        self.device = self.library.device(self.first)
         self.kernels = extension()
         for name, value in zip(names, values, strict=True):
             if value is not None or name != "bias":
                 self.check(name, value)
 
     def check(self, name: str, value: Any, dtype: str = "float32") -> None:
-        library: Library = self.library
+        library = self.library
         if type(library_of(value)) is not type(library):
             raise TypeError(
                 f"{name} must be a {library.noun} on the GPU, as {self.first_name} is, got "
@@ -81,27 +80,27 @@ class CudaBackend:
             raise ValueError(
                 f"{name} must be on GPU {self.device}, as {self.first_name} is, got GPU {device}"
             )
-        if library.dtype(value) != dtype:
-            raise TypeError(f"{name} must have dtype {dtype} on a GPU, got {library.dtype(value)}")
+        if dtype_name(value.dtype) != dtype:
+            raise TypeError(f"{name} must have dtype {dtype} on a GPU, got {dtype_name(value.dtype)}")
         library.check(name, value)
 
     def outline(self, array: Array) -> Array:
         if isinstance(array, Outline):
             return array
         address, shape, strides = self.library.layout(array)
-        dtype = np.dtype(self.library.dtype(array))
+        dtype = np.dtype(dtype_name(array.dtype))
         interface = {
             "version": 3,
             "data": (address or dtype.itemsize, False),  # an empty array may have none
             "typestr": dtype.str,
-            "shape": shape,
+            "shape": tuple(shape),
             "strides": tuple(step * dtype.itemsize for step in strides),
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(Outline)
 
     def _scratch(self, size: int) -> tuple[Array, int]:
-        memory = self.library.empty((size,), "uint8", self.device, False)
-        return memory, self.library.layout(memory).address
+        memory = self.library.empty((size,), "uint8", self.first, False)
+        return memory, self.library.layout(memory)[0]
 
     def _run(
         self, kernel: Any, inputs: Sequence[Array | None], outputs: Sequence[Array | None], *settings: Any
@@ -109,14 +108,13 @@ class CudaBackend:
         library = self.library
         layouts = [None if array is None else library.layout(array) for array in (*inputs, *outputs)]
         with library.on(self.device):
-            queue = self.kernels.Queue(self.device, library.stream(self.device), self._scratch)
-            kernel(queue, *layouts, *settings)
+            kernel(self.device, library.stream(self.device), self._scratch, *layouts, *settings)
         for array in outputs:
             if array is not None:
                 library.written(array)
 
     def empty(self, shape: tuple[int, ...], like: Array, channels_last: bool, indices: bool, /) -> Array:
-        return self.library.empty(shape, "int64" if indices else "float32", self.device, channels_last)
+        return self.library.empty(shape, "int64" if indices else "float32", self.first, channels_last)
 
     def conv(
         self, x: Array, weight: Array, bias: Array | None, out: Array,

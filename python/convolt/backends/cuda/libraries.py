@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from functools import cache, lru_cache
+from typing import Any, Protocol
 
 from convolt.backends.protocol import Array
 
+Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape, and strides in elements
 
-class Layout(NamedTuple):
-    """An array as the extension takes it. Strides count elements."""
+_NO_CHANGE = nullcontext()
 
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+
+@cache
+def dtype_name(dtype: Any) -> str:
+    """As NumPy spells it."""
+    return str(dtype).removeprefix("torch.")
 
 
 class Library(Protocol):
@@ -22,16 +25,13 @@ class Library(Protocol):
 
     def device(self, array: Array) -> int: ...
 
-    def dtype(self, array: Array) -> str:
-        """As NumPy spells it."""
-
     def layout(self, array: Array) -> Layout: ...
 
     def check(self, name: str, array: Array) -> None:
         """Raise if the array's memory alone is not all that a kernel has to know."""
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, channels_last: bool) -> Array:
-        """From the library's pool, which reuses memory in the order of the current stream."""
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Array, channels_last: bool) -> Array:
+        """On the device of `like`, from the library's pool, which reuses memory in the stream's order."""
 
     def on(self, device: int) -> AbstractContextManager[Any]:
         """Makes `device` the current one."""
@@ -53,11 +53,8 @@ class Torch:
     def device(self, array: Array) -> int:
         return int(array.get_device())
 
-    def dtype(self, array: Array) -> str:
-        return str(array.dtype).removeprefix("torch.")
-
     def layout(self, array: Array) -> Layout:
-        return Layout(array.data_ptr(), tuple(array.shape), array.stride())
+        return array.data_ptr(), array.shape, array.stride()
 
     def check(self, name: str, array: Array) -> None:
         if array.layout is not self.torch.strided or array.is_nested:
@@ -70,22 +67,21 @@ class Torch:
                 f"pass {name}.detach(), or call under torch.no_grad()"
             )
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, channels_last: bool) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Array, channels_last: bool) -> Array:
         torch = self.torch
-        order = torch.channels_last if channels_last else torch.contiguous_format
+        order = torch.channels_last if channels_last else None
         try:
-            return torch.empty(
-                shape, dtype=getattr(torch, dtype), device=f"cuda:{device}", memory_format=order
-            )
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device, memory_format=order)
         except torch.cuda.OutOfMemoryError as error:
             raise MemoryError(str(error)) from error
 
     def on(self, device: int) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = self.torch.cuda.device(device)
-        return context
+        cuda = self.torch.cuda
+        return _NO_CHANGE if device == cuda.current_device() else cuda.device(device)
 
     def stream(self, device: int) -> int:
-        return int(self.torch.cuda.current_stream(device).cuda_stream)
+        """By the call that Triton's launches use: the public one takes as long as a launch."""
+        return int(self.torch._C._cuda_getCurrentRawStream(device))
 
     def written(self, array: Array) -> None:
         self.torch.autograd.graph.increment_version(array)  # autograd may have saved the old contents
@@ -105,11 +101,8 @@ class CuPy:
     def device(self, array: Array) -> int:
         return int(array.device.id)
 
-    def dtype(self, array: Array) -> str:
-        return str(array.dtype)
-
     def layout(self, array: Array) -> Layout:
-        return Layout(array.data.ptr, array.shape, tuple(step // array.itemsize for step in array.strides))
+        return array.data.ptr, array.shape, tuple([step // array.itemsize for step in array.strides])
 
     def check(self, name: str, array: Array) -> None:
         if array.size and any(number % array.itemsize for number in (array.data.ptr, *array.strides)):
@@ -120,14 +113,14 @@ class CuPy:
                 f"call under `with {name}.device:`"
             )
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, channels_last: bool) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Array, channels_last: bool) -> Array:
         if not channels_last:
             return self.cupy.empty(shape, dtype)
         images, channels, height, width = shape
         return self.cupy.empty((images, height, width, channels), dtype).transpose(0, 3, 1, 2)
 
     def on(self, device: int) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return _NO_CHANGE
 
     def stream(self, device: int) -> int:
         return int(self.cupy.cuda.get_current_stream().ptr)
@@ -139,9 +132,16 @@ class CuPy:
         return array[::-1]
 
 
-def library_of(value: Any) -> Library | None:
-    """None for anything but a CUDA array."""
+@lru_cache
+def _library_of_type(kind: type) -> Library | None:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and isinstance(value, torch.Tensor):
-        return Torch(torch) if value.is_cuda else None
-    return CuPy(cupy) if cupy and isinstance(value, cupy.ndarray) else None
+    if torch and issubclass(kind, torch.Tensor):
+        return Torch(torch)
+    return CuPy(cupy) if cupy and issubclass(kind, cupy.ndarray) else None
+
+
+def library_of(value: object) -> Library | None:
+    """None for anything but a CUDA array."""
+    kind: type = type(value)
+    library = _library_of_type(kind)
+    return library if library and getattr(value, "is_cuda", True) else None
