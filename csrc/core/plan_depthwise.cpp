@@ -77,7 +77,7 @@ Choice Planner::depthwise_planar() const {
 void Planner::cut_depthwise(Plan& plan) const {
   if (plan.method == Method::kDepthwise) {
     // Taking a few channels at a time pays if a window would not stay in the first-level cache: because it is
-    // large, or because its pixels fall into the same sets. That costs less than short runs from further away do.
+    // large, or because its pixels fall into the same sets. Short runs from further away cost more.
     const Index pixel_bytes = groups * in_channels * machine.element_bytes;
     const bool cached = images * rows.inputs * columns.inputs * pixel_bytes <= l2_cache_bytes();
     const bool crowded =
