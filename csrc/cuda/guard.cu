@@ -14,7 +14,7 @@ struct Energy {
 struct Elements {
   const float* data;
   Dimension cells;
-  bool vectors = vector_aligned(data) && cells.in_fours();
+  bool vectors = cells.in_fours(), aligned = vector_aligned(data);
 
   explicit Elements(const View<const float>& array)
       : data(array.data),
@@ -28,7 +28,7 @@ struct Elements {
     const float* cell = data + cells[first].offset;
     if (!vectors) return Energy::of(__ldg(cell));
     float four[4];
-    fetch(cell, four);
+    fetch(cell, aligned, four);
     return Energy::of(four[0]) + Energy::of(four[1]) + Energy::of(four[2]) + Energy::of(four[3]);
   }
 };

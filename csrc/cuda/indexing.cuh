@@ -68,10 +68,17 @@ bool in_fours(const View<T>& array, Dim dim) {
 __device__ inline void unpack(const float4 vector, float* to) {
   to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
 }
-__device__ inline void fetch(const float* from, float (&to)[1]) { to[0] = __ldg(from); }
-__device__ inline void fetch(const float* from, float (&to)[4]) {
-  unpack(__ldg(reinterpret_cast<const float4*>(from)), to);
+
+// Neighbouring floats. Their alignment decides only how they are loaded, so it cannot change a sum's bits.
+template <int kCount>
+__device__ void fetch(const float* from, bool aligned, float (&to)[kCount]) {
+  if constexpr (kCount == 4) {
+    if (aligned) return unpack(__ldg(reinterpret_cast<const float4*>(from)), to);
+  }
+#pragma unroll
+  for (int n = 0; n < kCount; n++) to[n] = __ldg(from + n);
 }
+
 __device__ inline void load_four(const float* from, float* to) {
   unpack(*reinterpret_cast<const float4*>(from), to);
 }

@@ -132,11 +132,12 @@ struct RowSums {
   const float* data;
   Dimension outputs, terms;
   float* out;
+  bool aligned = vector_aligned(data);
 
   __device__ Place locate(Index i) const { return {i * kValues, outputs[i * kValues].offset}; }
   __device__ void add(const Place& place, Index term, float (&totals)[kValues]) const {
     float values[kWidth];
-    fetch(data + (place.offset + terms[term * kTerms].offset), values);
+    fetch(data + (place.offset + terms[term * kTerms].offset), aligned, values);
 #pragma unroll
     for (int n = 0; n < kWidth; n++) totals[n % kValues] += Term::of(values[n]);
   }
@@ -153,8 +154,8 @@ struct RowSums {
 template <class Term>
 void sum_rows(const Queue& queue, const float* data, const Dimension& outputs, const Dimension& terms,
               float* out) {
-  if (in_fours(data, outputs, terms)) return RowSums<Term, 4, 1>{data, outputs, terms, out}.run(queue);
-  if (in_fours(data, terms, outputs)) return RowSums<Term, 1, 4>{data, outputs, terms, out}.run(queue);
+  if (outputs.in_fours() && terms.aligned()) return RowSums<Term, 4, 1>{data, outputs, terms, out}.run(queue);
+  if (terms.in_fours() && outputs.aligned()) return RowSums<Term, 1, 4>{data, outputs, terms, out}.run(queue);
   RowSums<Term, 1, 1>{data, outputs, terms, out}.run(queue);
 }
 

@@ -100,13 +100,14 @@ struct FinishOutputs {
       const int i = t / kTaps, j = t % kTaps;
       const int row = h + i * conv.rows.dilation - conv.rows.pad,
                 column = w + j * conv.columns.dilation - conv.columns.pad;
-      if (!within(row, conv.rows.inputs) || !within(column, conv.columns.inputs)) continue;
+      const bool real = within(row, conv.rows.inputs) && within(column, conv.columns.inputs);
       const float* x = at(conv.x, image, portion.group * conv.in_channels + portion.depth.first, row, column);
       const float* weight = at(conv.filters.first, filter, portion.depth.first, i, j) +
                             portion.group * conv.filters.group_stride;
       float sum = 0;
-      for (int c = 0; c < int(portion.depth.count); c++)
-        sum += __ldg(x + c * conv.x.stride[kC]) * __ldg(weight + c * conv.filters.first.stride[kC]);
+      for (int c = 0; c < int(portion.depth.count); c++)  // padding times infinity is NaN
+        sum +=
+            (real ? __ldg(x + c * conv.x.stride[kC]) : 0) * __ldg(weight + c * conv.filters.first.stride[kC]);
       total += sum;
     }
     return total;

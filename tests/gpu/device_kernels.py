@@ -159,6 +159,26 @@ def test_the_guard_has_a_weight_gradient_computed_again(put, value):
     assert np.allclose(to_host(grad), expected, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_padding_times_a_weight_that_is_not_finite_is_nan(put, value):
+    x, weight = np.abs(normal(1, 8, 6, 6)), normal(8, 8, 3, 3)
+    weight[0, 0, 0, 0] = value
+    y = convolt.conv2d(put(x), put(weight), padding=1, algorithm="winograd")
+    assert np.allclose(to_host(y), convolt.conv2d(x, weight, padding=1), atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("axis", [1, 3], ids=["channels", "columns"])
+def test_bits_do_not_depend_on_an_address(put, axis):
+    wider = laid_out(normal(2, 20, 20, 20), np.float32, axis == 1)
+    runs = set()
+    for start in 0, 1:
+        part = put(np.roll(wider, start, axis))[(slice(None),) * axis + (slice(start, start + 16),)]
+        weight = put(normal(part.shape[1], part.shape[1], 3, 3))
+        grads = convolt.conv2d_backward(part, part, weight, padding=1, algorithm="winograd")
+        runs.add(b"".join(to_host(grad).tobytes() for grad in grads))
+    assert len(runs) == 1
+
+
 def test_indices_may_point_anywhere_in_their_plane(put):
     x, grad_out = normal(2, 3, 8, 10), np.round(9 * normal(2, 3, 4, 5))
     indices = np.random.default_rng(0).integers(0, 80, grad_out.shape)
