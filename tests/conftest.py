@@ -1,11 +1,16 @@
 """Fixtures that run a test on each back end and instruction set."""
 
+import os
 from contextlib import contextmanager
 
 import pytest
 
 import convolt
 from convolt import backends
+
+# The hub's HTTP client overflows on a timeout of over 24 days, which is how some machines say "never".
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 3600))
 
 try:
     ISAS = backends.load("native").available_isas()
