@@ -77,13 +77,12 @@ Choice Planner::depthwise_planar() const {
 void Planner::cut_depthwise(Plan& plan) const {
   if (plan.method == Method::kDepthwise) {
     // Taking a few channels at a time pays if a window would not stay in the first-level cache: because it is
-    // large, or because its pixels fall into the same sets. Short runs from further away cost more.
+    // large, or because its pixels fall into one set while a vector uses only part of a line.
     const Index pixel_bytes = groups * in_channels * machine.element_bytes;
-    const bool cached = images * rows.inputs * columns.inputs * pixel_bytes <= l2_cache_bytes();
-    const bool crowded =
-        cached && crowds_cache(pixel_bytes) && rows.taps > 1 && taps() > 2 * cells_an_output();
+    const bool crowded = machine.lanes < machine.line() && pixel_bytes % 4096 == 0 && rows.taps > 1 &&
+                         taps() > 2 * cells_an_output();
     const bool by_planes = layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output();
-    const Index plane_vectors = by_planes ? 1 : crowded ? 4 : kWholePixels;
+    const Index plane_vectors = by_planes ? 1 : crowded ? 8 * machine.line() / machine.lanes : kWholePixels;
     plan.staged = by_planes || crowded || unit > 1;
     cut_channelwise(plan, *this, plane_vectors, 2, block_multiple(plan), machine);
   } else {

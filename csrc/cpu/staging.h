@@ -44,22 +44,25 @@ class ChannelsLast {
   const View<T> view;
 };
 
-// An input with adjacent channels: a copy if it has none, or if `aligned` asks
-// for whole aligned vectors that it lacks.
+// An input with adjacent channels: a copy if it has none, or if `tidy` asks for what it lacks: whole aligned
+// vectors, that other channels do not push into a few sets of the cache.
 class Input {
  public:
-  explicit Input(const View<const T>& array, bool aligned = false)
+  explicit Input(const View<const T>& array, bool tidy = false)
       : array_{const_cast<T*>(array.data), array.size, array.stride},
-        staged_(array.size, array.channels_adjacent() &&
-                                    (!aligned || (is_aligned(array.data) && array.stride[kW] % kLanes == 0))
-                                ? &array_
-                                : nullptr) {
+        staged_(array.size, array.channels_adjacent() && (!tidy || is_tidy(array)) ? &array_ : nullptr) {
     if (staged()) copy(array, staged_.view);
   }
   View<const T> view() const { return staged_.view; }
   bool staged() const { return staged_.view.data != array_.data; }
 
  private:
+  static bool is_tidy(const View<const T>& array) {
+    const Index pitch = array.stride[kW];
+    return is_aligned(array.data) && pitch % kLanes == 0 &&
+           !(array.size[kC] < pitch && crowds_cache(pitch * sizeof(T)));
+  }
+
   View<T> array_;
   ChannelsLast staged_;
 };
