@@ -106,15 +106,20 @@ void store_indices(View<T> found, Index origin, const View<std::int64_t>& indice
     copy(found, c_ordered(planar.data(), found.size)), found = c_ordered(planar.data(), found.size);
   const Loops loops = merged_loops(found.size, found.stride, indices.stride);
   const Loop inner = loops[0];
-  typedef std::int64_t Wide __attribute__((vector_size(kLanes * 8)));
-  for_each_run(loops, [&](Index i, Index j) {
+  constexpr Index kCount = kVectorBytes / 8;  // a vector wider than a register would go through the stack
+  typedef Int Narrow __attribute__((vector_size(kCount * sizeof(Int))));
+  typedef std::int64_t Wide __attribute__((vector_size(kVectorBytes)));
+  for_each_run(loops, [&, inner, origin](Index i, Index j) {
+    const T* const from = found.data + i;
+    std::int64_t* const to = indices.data + j;
     Index k = 0;
-    for (; inner.from == 1 && inner.to == 1 && k + kLanes <= inner.count; k += kLanes) {
-      const Wide wide = __builtin_convertvector(IntVec(load(found.data + i + k)), Wide) + origin;
-      std::memcpy(indices.data + j + k, &wide, sizeof wide);
+    for (; inner.from == 1 && inner.to == 1 && k + kCount <= inner.count; k += kCount) {
+      Narrow narrow;
+      std::memcpy(&narrow, from + k, sizeof narrow);
+      const Wide wide = __builtin_convertvector(narrow, Wide) + origin;
+      std::memcpy(to + k, &wide, sizeof wide);
     }
-    for (; k < inner.count; k++)
-      indices.data[j + k * inner.to] = origin + std::bit_cast<Int>(found.data[i + k * inner.from]);
+    for (; k < inner.count; k++) to[k * inner.to] = origin + std::bit_cast<Int>(from[k * inner.from]);
   });
 }
 
