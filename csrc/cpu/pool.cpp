@@ -82,7 +82,7 @@ void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& colum
                              double(rows.taps * columns.taps + 2) * 3);
   const ConvShape shape{y.size[kN], y.size[kC], 1, 1, rows, columns};
   const bool transposes = !x.channels_adjacent() || !y.channels_adjacent();
-  plan.staged = kind == Pooling::kAverageGrad || transposes;
+  plan.staged = kind != Pooling::kValues || transposes;
   if (along_width) {
     cut_planewise(plan, shape, kTogether);
   } else {

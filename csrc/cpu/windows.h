@@ -102,11 +102,10 @@ template <class Body>
       const Index fresh =
           streams ? std::min(down.count, h + 1 < rows.count ? rows.cells[h + 1].first - down.first : 2) : 0;
       columns.for_each_run([&]<int Count>(Index w) CONVOLT_INLINE {
-        const Index span = (columns.stop(w + Count - 1) - across[w].first) * channels;
-        for (Index i = 0; i < fresh; i++) {
-          const T* upcoming = x.at(n, 0, down.first + (down.count + i) * rows.step, across[w].first);
-          for (Index k = 0; k < span; k += kLine) prefetch(upcoming + k);
-        }
+        const Index stop = columns.stop(w + Count - 1);
+        const Index cells =
+            (w + Count < columns.count ? std::min(across[w + Count].first, stop) : stop) - across[w].first;
+        const T* const upcoming = x.at(n, 0, down.first + down.count * rows.step, across[w].first);
         PixelOutputs<Count> outputs{{down.count, across[w].count, 0},
                                     n,
                                     h,
@@ -121,6 +120,11 @@ template <class Body>
           outputs.corners[p] = x.at(n, 0, down.first, outputs.left[p] = across[w + p].first);
         });
         for_each_vector(channels, [&](Index c, Index lanes) CONVOLT_INLINE {
+          // Each vector of channels fetches its share, since a burst of prefetches would stall.
+          for (Index i = 0; i < fresh; i++) {
+            for (Index k = 0; k < cells * kLanes; k += kLine)
+              prefetch(upcoming + i * outputs.down + c * cells + k);
+          }
           outputs.channel = c;
           outputs.lanes = lanes;
           body(outputs);
