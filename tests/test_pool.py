@@ -79,8 +79,9 @@ def test_adaptive_avg_pool(backend, size):
         )
 
 
-def test_global_average_of_a_large_image_stays_accurate(backend):
-    x = np.abs(normal(1, 2, 1500, 1500))
+@pytest.mark.parametrize("shape", [(1, 2, 1500, 1500), (2, 150, 9, 70)], ids=str)
+def test_global_average_of_a_large_image_stays_accurate(backend, shape):
+    x = np.abs(normal(*shape))
     for channels_last in False, True:
         actual = convolt.adaptive_avg_pool2d(laid_out(x, np.float32, channels_last), 1)
         assert_accurate(actual, x.mean((2, 3), float, keepdims=True))

@@ -11,7 +11,7 @@
 namespace convolt::CONVOLT_TARGET {
 namespace {
 
-constexpr Index kLongWindow = 512;  // cells beyond which a window is added up in doubles
+constexpr Index kLongWindow = 512;  // cells beyond which pieces of rows are added up in doubles
 
 constexpr T kLowest = -std::numeric_limits<T>::infinity();
 
@@ -82,7 +82,7 @@ void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& colum
                              double(rows.taps * columns.taps + 2) * 3);
   const ConvShape shape{y.size[kN], y.size[kC], 1, 1, rows, columns};
   const bool transposes = !x.channels_adjacent() || !y.channels_adjacent();
-  plan.staged = kind != Pooling::kValues || transposes;
+  plan.staged = kind == Pooling::kAverageGrad || transposes;
   if (along_width) {
     cut_planewise(plan, shape, kTogether);
   } else {
@@ -136,8 +136,10 @@ void sum_windows(const PoolTask& task, const View<const T>& x, const Windows& ro
                 outputs.read(0, [&](int p, Vec value, Index, Index) { sums[p] += value; });
               } else {
                 WideVec totals[O::kCount] = {};
-                outputs.read(0, [&](int p, Vec value, Index, Index) {
-                  totals[p] += __builtin_convertvector(value, WideVec);
+                outputs.read(0, [&](int p, Vec value, Index, Index j) {
+                  sums[p] += value;
+                  if (j + 1 == outputs.width || j % 64 == 63)
+                    totals[p] += __builtin_convertvector(std::exchange(sums[p], Vec{}), WideVec);
                 });
                 outputs.each([&](int p) { sums[p] = __builtin_convertvector(totals[p], Vec); });
               }

@@ -58,19 +58,21 @@ struct Outputs {
   }
 };
 
-// Neighbours in a row, and a vector of their channels.
+// Neighbours in a row, and a vector of their channels. Or one pixel, and neighbouring vectors.
 template <int Count>
 struct PixelOutputs : Outputs<Count> {
   Index image, first_row, first_column, channel;
   Index down, across, column_step;
+  bool one_pixel;
   const T* corners[Count];
   Index left[Count];
 
   Index row(int) const { return first_row; }
   T* in(const View<T>& array, int p) const {
-    return array.at(image, 0, first_row, first_column + p) + channel;
+    return array.at(image, 0, first_row, first_column) + channel +
+           p * (one_pixel ? kLanes : array.stride[kW]);
   }
-  Vec of_columns(const T* values, int p) const { return splat(values[first_column + p]); }
+  Vec of_columns(const T* values, int p) const { return splat(values[first_column + (one_pixel ? 0 : p)]); }
 
   // The column of cell `j` of the windows is the sum of these two.
   IntVec column_of(Index j) const { return IntVec{} + Int(j * column_step); }
@@ -106,29 +108,44 @@ template <class Body>
         const Index cells =
             (w + Count < columns.count ? std::min(across[w + Count].first, stop) : stop) - across[w].first;
         const T* const upcoming = x.at(n, 0, down.first + down.count * rows.step, across[w].first);
-        PixelOutputs<Count> outputs{{down.count, across[w].count, 0},
-                                    n,
-                                    h,
-                                    w,
-                                    0,
-                                    rows.step * x.stride[kH],
-                                    columns.step * x.stride[kW],
-                                    columns.step,
-                                    {},
-                                    {}};
-        outputs.each([&](int p) {
-          outputs.corners[p] = x.at(n, 0, down.first, outputs.left[p] = across[w + p].first);
-        });
-        for_each_vector(channels, [&](Index c, Index lanes) CONVOLT_INLINE {
-          // Each vector of channels fetches its share, since a burst of prefetches would stall.
-          for (Index i = 0; i < fresh; i++) {
-            for (Index k = 0; k < cells * kLanes; k += kLine)
-              prefetch(upcoming + i * outputs.down + c * cells + k);
+        const auto visit = [&]<int Many>(Range range) CONVOLT_INLINE {
+          constexpr bool kOnePixel = Many > Count;
+          PixelOutputs<Many> outputs{{down.count, across[w].count, 0},
+                                     n,
+                                     h,
+                                     w,
+                                     0,
+                                     rows.step * x.stride[kH],
+                                     columns.step * x.stride[kW],
+                                     columns.step,
+                                     kOnePixel,
+                                     {},
+                                     {}};
+          outputs.each([&](int p) {
+            outputs.left[p] = across[w + (kOnePixel ? 0 : p)].first;
+            outputs.corners[p] = x.at(n, 0, down.first, outputs.left[p]) + kOnePixel * p * kLanes;
+          });
+          constexpr Index kWidth = Many / Count * kLanes;
+          const auto at = [&](Index c, Index lanes) CONVOLT_INLINE {
+            // Each vector of channels fetches its share, since a burst of prefetches would stall.
+            for (Index i = 0; i < fresh; i++) {
+              for (Index k = 0; k < cells * kWidth; k += kLine)
+                prefetch(upcoming + i * outputs.down + c * cells + k);
+            }
+            outputs.channel = c;
+            outputs.lanes = lanes;
+            body(outputs);
+          };
+          if constexpr (kOnePixel) {
+            for (Index c = range.first; c < range.end(); c += kWidth) at(c, kLanes);
+          } else {
+            for_each_vector(range.count,
+                            [&](Index c, Index lanes) CONVOLT_INLINE { at(range.first + c, lanes); });
           }
-          outputs.channel = c;
-          outputs.lanes = lanes;
-          body(outputs);
-        });
+        };
+        const Index wide = Count > 1 ? 0 : channels / (kTogether * kLanes) * (kTogether * kLanes);
+        if constexpr (Count == 1) visit.template operator()<kTogether>({0, wide});
+        visit.template operator()<Count>({wide, channels - wide});
       });
     }
   }
