@@ -30,8 +30,17 @@ LAYERS = {  # shape of x, shape of weight, stride, padding, dilation, groups, al
     "depthwise_odd": ((1, 4, 9, 13), (4, 2, 3, 3), 2, ((3, 0), (1, 2)), 1, 2, "auto"),
     "narrow": ((2, 6, 11, 6), (9, 2, 2, 4), (3, 1), 2, (2, 1), 3, "auto"),
     **{
-        f"depthwise_{taps}_{stride}": ((2, 5, 19, 8), (10, 1, taps, taps), stride, taps // 2, 1, 5, "auto")
+        f"depthwise_{taps}x{width}_s{stride}_p{pad}": (
+            (2, 5, 19, 8),
+            (10, 1, taps, width),
+            stride,
+            pad,
+            1,
+            5,
+            "auto",
+        )
         for taps, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
+        for width, pad in [(taps, taps // 2), (3, 2)]
     },
 }
 
@@ -122,6 +131,15 @@ def test_a_winograd_block_adds_up_several_runs(put, channels, side):
     assert_accurate(to_host(actual), expected)
 
 
+def test_winograd_on_many_tiles(put):
+    x, weight = normal(1, 8, 690, 690), normal(8, 8, 3, 3)
+    y = convolt.conv2d(put(x), put(weight), padding=1, algorithm="winograd")
+    assert_accurate(to_host(y), convolt.conv2d(x.astype(float), weight, padding=1))
+    options = {"padding": 1, "needs": (0, 1, 0)}
+    _, grad, _ = convolt.conv2d_backward(put(x), put(x), put(weight), **options, algorithm="winograd")
+    assert_accurate(to_host(grad), convolt.conv2d_backward(x.astype(float), x, weight, **options)[1])
+
+
 def test_sums_split_between_blocks(put):
     x = np.abs(normal(1, 2, 150, 170))
     for channels_last in False, True:
@@ -144,7 +162,7 @@ def test_the_guard_keeps_a_pixel_in_its_windows(put, value, channels):
     y = to_host(convolt.conv2d(put(x), put(weight), algorithm="winograd"))
     reached = np.zeros(y.shape, bool)
     reached[..., 1:4, 1:4] = True
-    assert np.abs(y - expected)[~reached].max() < 2e-4 and not y[..., 6:].any()
+    assert np.abs(y - expected)[~reached].max() < 1e-4 and not y[..., 6:].any()
     assert np.allclose(y[reached], convolt.conv2d(x, weight)[reached], rtol=1e-3, equal_nan=True)
 
 
