@@ -20,9 +20,6 @@ constexpr Index kDepthRun = 256;
 // depth fits the first-level cache.
 constexpr Index kWinogradChunk = 64;
 
-// Winograd mixes small integers inexactly, and has nothing to gain with fewer channels.
-constexpr Index kFewestChannels = 8;
-
 // The taps whose products the scatter method keeps in the first-level cache: whole register tiles.
 constexpr Index kScatteredTaps = 48;
 

@@ -16,6 +16,9 @@ namespace convolt {
 constexpr int kMaxPoints = 8;
 constexpr int kMaxSchemeTaps = 5;
 
+// Winograd mixes small integers inexactly, and has nothing to gain with fewer channels.
+constexpr int kFewestChannels = 8;
+
 using SchemeMatrix = std::array<std::array<double, kMaxPoints>, kMaxPoints>;
 
 struct Scheme {

@@ -72,7 +72,7 @@ void convolve(const Queue& queue, const Conv<float>& conv) {
   const Walk tiles({conv.images, conv.y.size[kC], tiling.rows.tiles.value(), tiling.columns.tiles.value()},
                    channels_last(conv.y));
   const Divisor out_channels = conv.out_channels;
-  const bool vectors = tiling.spacing.columns == 1 && in_fours(conv.y, kW);
+  const bool vectors = rows_are_vectors(conv.y, tiling.spacing);
   constexpr int kResident = P::kTaps == 7 ? 2 + kSingle : P::kTaps == 5 ? 3 + kSingle : 4 + 2 * kSingle;
   for_each<kResident>(queue, tiles.count, [=] __device__(Index tile) {
     Position p = tiles[tile];

@@ -57,14 +57,6 @@ inline bool vector_aligned(const float* data, Index stride = 0) {
   return reinterpret_cast<std::uintptr_t>(data) % sizeof(float4) == 0 && stride % 4 == 0;
 }
 
-// Whether `array` consists of aligned vectors along `dim`.
-template <class T>
-bool in_fours(const View<T>& array, Dim dim) {
-  Index others = array.size[dim];
-  for (const Dim other : {kN, kC, kH, kW}) others |= other == dim ? 0 : array.stride[other];
-  return array.stride[dim] == 1 && vector_aligned(array.data, others);
-}
-
 __device__ inline void unpack(const float4 vector, float* to) {
   to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
 }

@@ -330,26 +330,20 @@ void multiply(const Queue& queue, Product product) {
                                        [&](const Tile& p, const Tile& q) { return p.cost(c) < q.cost(c); });
   const Index depth = product.a.depth.count, threads = product.batches * tile.count(c) * tile.threads;
   const Index splits = std::max<Index>(std::min(kBusyThreads / threads, depth / kShortestSplit), 1);
-  const Index rounds = std::max<Index>(ceil_div(depth, splits * product.longest_sum), 1);
+  const Index rounds = std::max<Index>(ceil_div(depth, splits * kLongestSum), 1);
   for (Index round = 0; round < rounds; round++) {
     multiply_range(queue, product, tile, share(depth, rounds, round, kSlice), splits);
     c.beta = 1, c.bias = {};
   }
 }
 
-Product matrix_product(const Gemm<float>& gemm, Index batches) {
-  const auto stride = [](const auto& matrix) { return matrix.rows * matrix.columns; };
-  const auto operand = [&](const Matrix<const float>& m) {
-    return Operand{m.data, {m.rows, m.row_stride}, {m.columns, m.column_stride}, stride(m)};
+void gemm(const Queue& queue, const Gemm<float>& problem) {
+  const auto operand = [](const Matrix<const float>& m) {
+    return Operand{m.data, {m.rows, m.row_stride}, {m.columns, m.column_stride}};
   };
-  const Matrix<float>& c = gemm.c;
-  return {
-      operand(gemm.a),
-      operand(gemm.b.transposed()),
-      {c.data, {c.rows, c.row_stride}, {c.columns, c.column_stride}, stride(c), {}, gemm.alpha, gemm.beta},
-      batches};
+  const auto& [a, b, c, alpha, beta] = problem;
+  const Result result{c.data, {c.rows, c.row_stride}, {c.columns, c.column_stride}, 0, {}, alpha, beta};
+  multiply(queue, {operand(a), operand(b.transposed()), result});
 }
-
-void gemm(const Queue& queue, const Gemm<float>& problem) { multiply(queue, matrix_product(problem)); }
 
 }  // namespace convolt::cuda

@@ -36,12 +36,8 @@ struct Product {
   Operand a, b;
   Result c;
   Index batches = 1;
-  Index longest_sum = kLongestSum;
 };
 
 void multiply(const Queue& queue, Product product);
-
-// For `batches` dense matrices that follow each other, or for one with any strides.
-Product matrix_product(const Gemm<float>& gemm, Index batches = 1);
 
 }  // namespace convolt::cuda

@@ -47,7 +47,14 @@ __device__ __forceinline__ void load(const View<const float>& image, const Posit
                                    [&](int i, int j, const float* cell) { cells[i][j] = __ldg(cell); });
 }
 
-// `vectors` says that a row of four cells is an aligned vector.
+// Whether each row of four cells of a tile is an aligned vector.
+inline bool rows_are_vectors(const View<float>& image, Spacing spacing) {
+  const Shape& stride = image.stride;
+  return spacing.columns == 1 && stride[kW] == 1 &&
+         vector_aligned(image.data, image.size[kW] | stride[kN] | stride[kC] | stride[kH]);
+}
+
+// `vectors` is what rows_are_vectors says.
 template <int kRows, int kColumns>
 __device__ __forceinline__ void store(const float (&cells)[kRows][kColumns], const View<float>& image,
                                       const Position& corner, Spacing spacing, bool vectors) {

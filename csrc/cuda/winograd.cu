@@ -10,8 +10,6 @@
 namespace convolt::cuda {
 namespace {
 
-constexpr Index kFewestChannels = 8;  // with fewer, small integers must come out exact
-
 struct Channels {
   Index count, stride, group_stride;
 
@@ -197,7 +195,7 @@ void winograd_conv(const Queue& queue, const Conv<float>& conv) {
   const PlaneGrid grid = forward_grid(conv);
   in_splits(queue, conv.y, grid.splits, [&](const Splits& splits) {
     const View<float>& y = splits.first;
-    const bool vectors = conv.columns.dilation == 1 && in_fours(y, kW);
+    const bool vectors = rows_are_vectors(y, tiling.spacing);
     multiply_planes(queue, grid, x, filters,
                     FinishOutputs{conv, tiling, verdicts.get(), y, splits.step, channels_last(y), vectors});
   });
