@@ -80,7 +80,7 @@ class Torch:
         return _NO_CHANGE if device == cuda.current_device() else cuda.device(device)
 
     def stream(self, device: int) -> int:
-        """By the call that Triton's launches use: the public one takes as long as a launch."""
+        """By the call that Triton's launches use: the public one builds a Stream object each time."""
         return int(self.torch._C._cuda_getCurrentRawStream(device))
 
     def written(self, array: Array) -> None:
