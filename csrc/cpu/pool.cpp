@@ -131,11 +131,12 @@ void sum_windows(const PoolTask& task, const View<const T>& x, const Windows& ro
     table[j] = column_spans && j < columns.count ? T(column_spans[j].divisor) : 1;
   task.walk(x, rows, columns,
             [row_spans, divisors = table.data()]<class O>(const O& outputs, const View<T>& y) CONVOLT_INLINE {
-              Vec sums[O::kCount] = {};
+              Vec sums[O::kCount];
               if (outputs.height * outputs.width <= kLongWindow) {
-                outputs.read(0, [&](int p, Vec value, Index, Index) { sums[p] += value; });
+                outputs.fold(0, sums, [](Vec a, Vec b) { return a + b; });
               } else {
                 WideVec totals[O::kCount] = {};
+                outputs.each([&](int p) { sums[p] = Vec{}; });
                 outputs.read(0, [&](int p, Vec value, Index, Index j) {
                   sums[p] += value;
                   if (j + 1 == outputs.width || j % 64 == 63)
@@ -246,9 +247,7 @@ void max_pool(const MaxPool<T>& pool) {
       return task.walk(task.inputs(rows, columns), rows, columns,
                        []<class O>(const O& outputs, const View<T>& y) CONVOLT_INLINE {
                          Vec best[O::kCount];
-                         outputs.each([&](int p) { best[p] = splat(kLowest); });
-                         outputs.read(kLowest,
-                                      [&](int p, Vec value, Index, Index) { best[p] = max(best[p], value); });
+                         outputs.fold(kLowest, best, [](Vec a, Vec b) { return max(a, b); });
                          outputs.each([&](int p) { store(outputs.in(y, p), best[p], outputs.lanes); });
                        });
     }

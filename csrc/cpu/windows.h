@@ -87,6 +87,13 @@ struct PixelOutputs : Outputs<Count> {
       }
     }
   }
+
+  // Combines the cells of each window, in no particular order.
+  template <class Combine>
+  CONVOLT_INLINE void fold(T neutral, Vec (&totals)[Count], Combine combine) const {
+    this->each([&](int p) { totals[p] = splat(neutral); });
+    read(neutral, [&](int p, Vec value, Index, Index) { totals[p] = combine(totals[p], value); });
+  }
 };
 
 template <class Body>
@@ -155,7 +162,8 @@ template <class Body>
 struct Segment {
   Range outputs, inputs;
   Index width;
-  const IntVec* picks;  // [cell][output]: the lane of those two vectors, or -1
+  const IntVec* picks;        // [cell][output]: the lane of those two vectors, or -1
+  Lanes low = {}, high = {};  // of those, that hold inputs
 };
 
 // The widest window that the walk along the width takes.
@@ -178,17 +186,50 @@ struct RowOutputs : Outputs<Count> {
 
   template <class Use>
   CONVOLT_INLINE void read(T absent, Use use) const {
-    const Index low = std::min(segment.inputs.count, kLanes), high = segment.inputs.count - low;
-    for (Index i = 0; i < this->height; i++) {
-      Vec first[Count], second[Count];
+    for (Index i = 0; i < this->height; i++)
+      pick_cells(inputs(i), absent, [&](int p, Vec value, Index j) { use(p, value, i, j); });
+  }
+
+  // The rows are combined first, which needs no picking.
+  template <class Combine>
+  CONVOLT_INLINE void fold(T neutral, Vec (&totals)[Count], Combine combine) const {
+    this->each([&](int p) { totals[p] = splat(neutral); });
+    if (!this->height) return;
+    Inputs all = inputs(0);
+    for (Index i = 1; i < this->height; i++) {
+      const Inputs next = inputs(i);
       this->each([&](int p) {
-        first[p] = load(corners[p] + i * down, low), second[p] = load(corners[p] + i * down + low, high);
+        all.first[p] = combine(all.first[p], next.first[p]);
+        all.second[p] = combine(all.second[p], next.second[p]);
       });
-      for (Index j = 0; j < this->width; j++) {
-        const IntVec lanes = segment.picks[j];
-        this->each(
-            [&](int p) { use(p, lanes < 0 ? splat(absent) : pick(first[p], second[p], lanes), i, j); });
-      }
+    }
+    pick_cells(all, neutral, [&](int p, Vec value, Index) { totals[p] = combine(totals[p], value); });
+  }
+
+ private:
+  struct Inputs {
+    Vec first[Count], second[Count];
+  };
+
+  CONVOLT_INLINE Inputs inputs(Index i) const {
+    Inputs row;
+    this->each([&](int p) {
+      const T* const cells = corners[p] + i * down;
+      row.first[p] = segment.low.load(cells), row.second[p] = segment.high.load(cells + kLanes);
+    });
+    return row;
+  }
+
+  template <class Use>
+  CONVOLT_INLINE void pick_cells(const Inputs& row, T absent, Use use) const {
+    const bool narrow =
+        kVectorBytes < 64 && segment.inputs.count <= kLanes;  // AVX-512 picks from two at once
+    for (Index j = 0; j < this->width; j++) {
+      const IntVec lanes = segment.picks[j];
+      this->each([&](int p) {
+        const Vec cells = narrow ? pick(row.first[p], lanes) : pick(row.first[p], row.second[p], lanes);
+        use(p, lanes < 0 ? splat(absent) : cells, j);
+      });
     }
   }
 };
@@ -213,6 +254,8 @@ template <class Body>
               std::max(end->width, columns.cells[w + i].count),
               lanes};
     }
+    end->low = Lanes::of(inside(0, 1, kLanes, end->inputs.count));
+    end->high = Lanes::of(inside(kLanes, 1, kLanes, end->inputs.count));
   }
   // Several short rows at once are no pattern that the hardware fetches ahead.
   const Index ahead = x.stride[kH] <= 32 * kLine ? 64 * kLine : 0;
