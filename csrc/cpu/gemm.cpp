@@ -13,8 +13,8 @@ constexpr Index kThin = 4;     // with at most this many rows, B is not worth pa
 constexpr Index kDepthBlock = 1536 / sizeof(T);  // a tile's rows of A stay in the first-level cache
 constexpr Index kRowBlock = 16 * kTileRows;      // rows of A that are packed, or meet one panel, at a time
 constexpr Index kTaskRows = 768;                 // enough to pay for packing B
-constexpr Index kThinColumns = 1024;             // whose sums stay in the first-level cache
-constexpr Index kThinRun = 16;  // rows of an unpacked B that are read side by side, from end to end
+constexpr Index kThinSums = 4096;                // that stay in the first-level cache
+constexpr Index kThinRun = 8;  // rows of an unpacked B that are read side by side, from end to end
 
 constexpr Index kSmallResult = 128 * 256;  // too few elements to share among many threads
 constexpr Index kDeepPart = 1024;          // the least depth worth a partial sum
@@ -83,18 +83,31 @@ void add_thin_dots(const Gemm<T>& g, T* sums, Index pitch) {
   });
 }
 
-// The same where its rows are. Only the last, partial vector of each is packed.
-void add_thin_rows(const Gemm<T>& g, Index run, T* sums, Index pitch) {
-  const Index whole = g.b.columns / kLanes * kLanes, rest = g.b.columns - whole;
-  const Scratch<T> part(g.a.rows * pitch), tail(kDepthRun * kLanes);
+// sums += a B, for a vector `a` whose elements lie `step` apart, and some contiguous rows of B.
+template <int Rows>
+void add_scaled_rows(const T* a, Index step, const T* b, Index row_stride, Index columns, T* sums) {
+  Vec factors[Rows];
+  CONVOLT_UNROLL
+  for (int k = 0; k < Rows; k++) factors[k] = splat(element(a + k * step));
+  for_each_vector(columns, [&](Index j, Index lanes) CONVOLT_INLINE {
+    Vec sum = factors[0] * load(b + j, lanes);
+    CONVOLT_UNROLL
+    for (int k = 1; k < Rows; k++) sum += factors[k] * load(b + k * row_stride + j, lanes);
+    store(sums + j, load(sums + j) + sum);
+  });
+}
+
+// sums += A B, where the rows of B are contiguous.
+void add_thin_rows(const Gemm<T>& g, T* sums, Index pitch) {
+  const Scratch<T> part(g.a.rows * pitch);
   for_each_piece({0, g.a.columns}, kDepthRun, [&](Range steps) {
-    const Product::Left a{g.a.at(0, steps.first), g.a.row_stride, g.a.column_stride};
-    const T* b = g.b.at(steps.first, 0);
-    if (whole) multiply_in_runs({g.a.rows, whole, steps.count, a, {b, g.b.row_stride}, {part, pitch}}, run);
-    if (rest) {
-      for (Index k = 0; k < steps.count; k++)
-        store(tail + k * kLanes, load(b + k * g.b.row_stride + whole, rest));
-      multiply({g.a.rows, kLanes, steps.count, a, {tail, kLanes}, {part + whole, pitch}});
+    zero(part, g.a.rows * pitch);
+    for (Index k = steps.first, count; k < steps.end(); k += count) {
+      count = k + kThinRun <= steps.end() ? kThinRun : 1;
+      const auto add_rows = count > 1 ? add_scaled_rows<kThinRun> : add_scaled_rows<1>;
+      for (Index i = 0; i < g.a.rows; i++)
+        add_rows(g.a.at(i, k), g.a.column_stride, g.b.at(k, 0), g.b.row_stride, g.b.columns,
+                 part + i * pitch);
     }
     add(part, sums, g.a.rows * pitch);
   });
@@ -108,8 +121,9 @@ void store_sums(const T* sums, Index pitch, T alpha, T beta, const Matrix<T>& c)
   }
 }
 
-void multiply_thin(const Gemm<T>& g, Index run) {
-  for_each_piece({0, g.c.columns}, kThinColumns, [&](Range columns) {
+void multiply_thin(const Gemm<T>& g) {
+  const Index pieces = ceil_div(g.c.rows * g.c.columns, kThinSums);
+  for_each_piece({0, g.c.columns}, round_up(ceil_div(g.c.columns, pieces), kLanes), [&](Range columns) {
     const Gemm<T> part = g.part({0, g.c.rows}, columns, {0, g.a.columns});
     const Index pitch = round_up(columns.count, kLanes);
     const Scratch<T> sums(g.c.rows * pitch);
@@ -117,7 +131,7 @@ void multiply_thin(const Gemm<T>& g, Index run) {
     if (g.b.row_stride == 1) {
       add_thin_dots(part, sums, pitch);
     } else {
-      add_thin_rows(part, run, sums, pitch);
+      add_thin_rows(part, sums, pitch);
     }
     store_sums(sums, pitch, g.alpha, g.beta, part.c);
   });
@@ -136,10 +150,12 @@ Gemm<T> oriented(const Gemm<T>& g) {
 }
 
 // A small result of a deep product is the sum of parts, as many as the shape alone says.
-Index depth_parts(Index elements, Index depth) {
+Index depth_parts(const Gemm<T>& g) {
+  const Index elements = g.c.rows * g.c.columns, depth = g.a.columns;
+  // A thread streams whole rows of B faster than pieces of them.
+  const Index least = is_thin(g) && g.b.row_stride != 1 && g.b.columns > 8 * kLine ? kDepthRun : kDeepPart;
   const Index room = kMachine.fitting(kPartialBytes, elements);
-  const Index for_threads =
-      elements <= kSmallResult ? std::min({depth / kDeepPart, room, kMostDepthParts}) : 0;
+  const Index for_threads = elements <= kSmallResult ? std::min({depth / least, room, kMostDepthParts}) : 0;
   return std::max({for_threads / 2 * 2, std::min(depth / kLongestSum, room), Index(1)});
 }
 
@@ -161,7 +177,7 @@ Index row_cuts(Index rows, Index columns, Index tasks) {
 
 void gemm(const Gemm<T>& problem) {
   const Gemm<T> g = oriented(problem);
-  const Index m = g.c.rows, n = g.c.columns, k = g.a.columns, parts = depth_parts(m * n, k);
+  const Index m = g.c.rows, n = g.c.columns, k = g.a.columns, parts = depth_parts(g);
   const int threads = threads_for(double(m + 2 * kThin) * double(ceil_div(n, kLanes)) * double(k) / 2);
   const Index tasks = ceil_div(threads, parts), cuts = row_cuts(m, n, tasks), across = tasks / cuts;
   // Tall tasks are cut further, so that a thread that is held up does not hold up the rest.
@@ -174,7 +190,7 @@ void gemm(const Gemm<T>& problem) {
     const Gemm<T> task = whole.part(share(m, down, i % down), share(n, across, i / down % across, kPanel),
                                     share(k, parts, part, kLanes));
     if (!task.c.rows || !task.c.columns) return;
-    if (is_thin(g)) return multiply_thin(task, n > 2 * kPanel ? kThinRun : kDepthRun);
+    if (is_thin(g)) return multiply_thin(task);
     multiply_blocked(task);
   });
   if (parts == 1) return;
