@@ -2,6 +2,7 @@
 #include "core/conv.h"
 #include "core/phases.h"
 #include "core/simplify.h"
+#include "core/unfolded.h"
 
 namespace convolt {
 namespace {
@@ -107,6 +108,7 @@ void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::
   const bool whole_lines = !planar(all) && channels == 1 && whole.out_channels == 1 &&
                            whole.groups % lanes == 0 && !leaves_gaps(whole.rows, rows) &&
                            !leaves_gaps(whole.columns, columns);
+  const bool streams_copy = whole.past_caches && !whole_lines && kernels<T>().machine.has_line_vectors();
   // Too few bands for the threads leave them to the phases.
   const int threads = threads_for(double(all.count() + whole.x.count()));
   parallel_for(bands.count(), bands.count() < threads ? 1 : threads, [&](Index i) {
@@ -120,8 +122,7 @@ void run_bands(const Conv<T>& whole, const std::vector<Phase>& rows, const std::
       band.x = copy;
     }
     const View<T> target = band.y;
-    const bool staged =
-        (turns_y || (whole.past_caches && !whole_lines)) && target.count() <= 4 * kBandElements;
+    const bool staged = (turns_y || streams_copy) && target.count() <= 4 * kBandElements;
     const Scratch<T> buffer(staged ? target.count() : 0);
     if (staged)
       band.y = by_planes ? c_ordered(buffer.data(), target.size)
@@ -146,6 +147,12 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
                 epilogue,
                 past_caches(grad_y, grad_x, epilogue)};
   if (!grad_x.count()) return;
+  const Index few_pixels = std::min<Index>(whole.out_channels / 16 - 1, 12);
+  if (algorithm != Algorithm::kWinograd && epilogue == Epilogue<T>{} &&
+      Unfolded<T>::suits(whole, weight, few_pixels)) {
+    fill(whole);
+    return Unfolded<T>(whole, grad_y).add_input_grad(weight, grad_x);
+  }
   const Algorithm allowed = permitted(algorithm, whole);
   fill_margins(whole);
   weight = drop_dead_taps(whole, weight);
@@ -165,7 +172,7 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
     whole.filters = Filters<const T>::of(weight = target, groups);
   }
 
-  if (strided && whole.weights() * (rereads(whole) ? 2 : 8) < kBandElements) {
+  if (strided && whole.weights() * (rereads(whole) || whole.past_caches ? 2 : 8) < kBandElements) {
     run_bands(whole, rows, columns, allowed);
   } else {
     run_phases(whole, rows, columns, allowed);

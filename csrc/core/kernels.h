@@ -17,7 +17,7 @@ struct Kernels {
   Memory (*pack)(const ConvShape&, const Filters<const T>&, const Plan&);
   void (*conv)(const Conv<T>&, const Plan&, const T* packed);
   Verdict (*weight_grad)(const WeightGrad<T>&, const Plan&);
-  bool (*all_finite)(const View<const T>&);  // doubles whose squares overflow count as not finite
+  bool (*all_finite)(const View<const T>&);
   void (*channel_sum)(const View<const T>& x, T* sums);
   void (*gemm)(const Gemm<T>&);
   void (*copy)(const View<const T>& from, const View<T>& to, bool past_caches);

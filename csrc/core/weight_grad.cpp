@@ -2,6 +2,7 @@
 #include "core/conv.h"
 #include "core/phases.h"
 #include "core/simplify.h"
+#include "core/unfolded.h"
 
 namespace convolt {
 namespace {
@@ -34,15 +35,13 @@ struct GradientJob {
 };
 
 // The phases of the input gradient have the same weight gradient, with `x` and `grad_y` in each other's
-// place. With few outputs that fills the vectors better, and with few pixels it may spare a transposition of
-// the result. Returns no jobs unless they take fewer than `cycles`.
+// place. With few outputs that fills the vectors better. Returns no jobs unless they take fewer than
+// `cycles`.
 template <class T>
 std::vector<GradientJob<T>> swapped_jobs(const WeightGrad<T>& p, Algorithm algorithm, double cycles) {
   constexpr double kWorthPlanning = 10'000;  // cycles
   const bool few_outputs = p.out_channels < std::min(p.in_channels, kernels<T>().machine.panel);
-  const bool mostly_writing =
-      p.taps() == 1 && p.grad_weight.stride[kC] == 1 && p.pixels() <= kernels<T>().machine.panel;
-  if (p.groups > 1 || !(few_outputs || mostly_writing) || cycles < kWorthPlanning) return {};
+  if (p.groups > 1 || !few_outputs || cycles < kWorthPlanning) return {};
   // Each phase would pick its cells out of all the planes.
   if (planar(p.x) && p.columns.stride > 1) return {};
   constexpr double kPlaneSum = 100;  // cycles to start the bias gradient of a plane
@@ -73,6 +72,11 @@ void Convolution<T>::weight_grad(View<const T> x, View<const T> grad_y, View<T> 
     if (grad_weight.count()) clear();
     if (grad_bias) cpu.channel_sum(grad_y, grad_bias);
     return;
+  }
+  const Index few_pixels = std::min({given.out_channels / 4, 8 * cpu.machine.lanes, Index(64)});
+  if (algorithm != Algorithm::kWinograd && Unfolded<T>::suits(given, grad_weight, few_pixels)) {
+    if (grad_bias) cpu.channel_sum(grad_y, grad_bias);
+    return Unfolded<T>(given, grad_y).weight_grad(x, grad_weight);
   }
   const Algorithm allowed = permitted(algorithm, given);
   std::vector<GradientJob<T>> jobs{{given, allowed}};

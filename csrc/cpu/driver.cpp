@@ -107,12 +107,11 @@ Verdict weight_grad(const WeightGrad<T>& problem, const Plan& plan) {
 bool all_finite(const View<const T>& array) {
   const auto step = [&](Dim dim) { return array.size[dim] > 1 ? std::abs(array.stride[dim]) : -1; };
   const Dim outer = std::ranges::max(std::array{kN, kC, kH, kW}, {}, step);
-  // The squares of huge doubles overflow, so not even this sum's parts may follow the thread count.
-  const Index parts = std::min(array.size[outer], std::clamp<Index>(array.count() / 64'000 * 2, 1, 64));
+  const int threads = threads_for(double(array.count()) / 4);
+  const Index parts = std::min<Index>(array.size[outer], threads);
   std::atomic<bool> finite = true;
-  parallel_for(parts, threads_for(double(array.count()) / 4), [&](Index i) {
-    if (!std::isfinite(sum_of_squares(array.slice(outer, share(array.size[outer], parts, i)))))
-      finite = false;
+  parallel_for(parts, threads, [&](Index i) {
+    if (!is_finite(array.slice(outer, share(array.size[outer], parts, i)))) finite = false;
   });
   return finite;
 }

@@ -1,5 +1,7 @@
 #include "cpu/gradient.h"
 
+#include <cmath>
+
 #include "core/threads.h"
 #include "cpu/copy.h"
 
@@ -57,6 +59,20 @@ void add_channel_sums(const View<const T>& x, double* sums) {
 
 }  // namespace
 
+bool is_finite(const View<const T>& array) {
+  const Loops loops = merged_loops(array.size, array.stride, array.stride);
+  const Loop inner = loops[0];
+  const Index whole = inner.from == 1 ? inner.count / kLanes : 0;
+  Vec vectors{};
+  T rest = 0;
+  for_each_run(loops, [&](Index i, Index) CONVOLT_INLINE {
+    const T* run = array.data + i;
+    vectors += sum_vectors(whole, [&](Index k) { return load(run + k * kLanes) * 0; });
+    for (Index k = whole * kLanes; k < inner.count; k++) rest += element(run + k * inner.from) * 0;
+  });
+  return sum_lanes(vectors) + rest == 0;
+}
+
 double sum_of_squares(const View<const T>& array) {
   const Loops loops = merged_loops(array.size, array.stride, array.stride);
   const Loop inner = loops[0];
@@ -111,7 +127,11 @@ View<T> GradientSum::partial(Index part) const {
 }
 
 void GradientSum::write(const View<const T>& filters, Index first_out, Index first_in) {
-  energy_ += sum_of_squares(filters);
+  if (plan.method == Method::kWinograd) {
+    energy_ += sum_of_squares(filters);
+  } else if (!is_finite(filters)) {
+    energy_ = INFINITY;
+  }
   copy(filters,
        problem.grad_weight.slice(kN, {first_out, filters.size[kN]}).slice(kC, {first_in, filters.size[kC]}));
 }

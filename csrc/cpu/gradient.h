@@ -29,7 +29,8 @@ class GradientSum {
 
   GradientSum(const WeightGrad<T>& problem, const Plan& plan);
 
-  // Runs every round and writes the gradients. Returns the sum of the squares of the weight gradient.
+  // Runs every round and writes the gradients. Returns the sum of the squares of the weight gradient for
+  // Winograd's guard. Of the other methods it says only whether that is finite.
   double run(void (*round)(const Round&));
 
   const WeightGrad<T>& problem;
@@ -46,6 +47,8 @@ class GradientSum {
   Scratch<double> biases_;
   std::atomic<double> energy_ = 0;
 };
+
+bool is_finite(const View<const T>& array);
 
 // In doubles, so that the order of the terms is all but irrelevant, and no float overflows or underflows.
 double sum_of_squares(const View<const T>& array);
