@@ -77,6 +77,13 @@ CASES = [
     *(Case(1, 12, 12, (35, 70), (k, k), (2, 2), groups=g) for k in (2, 5, 7) for g in (4, 12)),
     Case(1, 17, 17, (37, 41), (5, 5), dilation=(3, 4), groups=17),
     Case(1, 3, 3, (40, 45), (31, 31), groups=3),
+    # Depthwise layers whose neighbouring outputs share few inputs, or lie a multiple of 1 KiB apart.
+    *(Case(2, c, c, (9, 11), (k, 3), (2, 2), groups=c) for c in (64, 83, 127) for k in (1, 3)),
+    *(Case(1, c, c, (7, 12), dilation=(d, d), groups=c) for c, d in ((256, 1), (128, 2), (1280, 9))),
+    *(Case(2, 70, 70, (6, 5), kernel, padding=3, groups=70) for kernel in ((1, 1), (2, 2), (7, 1))),
+    # So few outputs that the gradients write the windows out.
+    *(Case(n, 19, 260, (side, 2), (k, k)) for n, side in ((1, 1), (3, 2), (4, 8)) for k in (1, 3, 6)),
+    *(Case(1, 7, 200, (7, 8), (3, 2), s, p, d) for s, d in STEPS[1::3] for p in (0, 2)),
     # Windows that are mostly padding, or the whole image, with few channels on one side.
     *(Case(3, c, k, (6, 5), (13, 11)) for c, k in ((3, 70), (70, 3), (40, 1), (33, 35))),
     *(Case(5, c, k, (7, 9), (7, 9), padding=0) for c, k in ((3, 100), (40, 2), (20, 97))),
@@ -166,6 +173,30 @@ def test_every_algorithm_matches_float64(problem, backend):
                 assert_accurate(
                     actual, wanted, f"{name} {algorithm} {dtype.__name__} {channels_last=}", scale
                 )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(24, 256, 256, (28, 28), groups=256),
+        *(Case(16, c, c, (56, 56), stride=(2, 2), groups=c) for c in (96, 104, 107)),
+        *(Case(16, 3, k, (side, side)) for k, side in ((64, 68), (80, 61), (72, 64))),
+        Case(16, 96, 8, (56, 56), (1, 1)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_results_too_large_for_the_caches_match_those_of_single_images(native, case, channels_last):
+    x = laid_out(normal(case.batch, case.channels, *case.image), np.float32, channels_last)
+    weight, bias = normal(case.filters, case.channels // case.groups, *case.kernel), normal(case.filters)
+
+    def passes(images):
+        y = convolt.conv2d(images, weight, bias, *case.options)
+        return y, convolt.conv2d_backward(y, images, weight, *case.options, needs=(True, False, False))[0]
+
+    singles = zip(*(passes(image[None]) for image in x), strict=True)
+    for whole, parts in zip(passes(x), singles, strict=True):
+        assert_accurate(whole, np.concatenate(parts))
 
 
 @pytest.mark.parametrize(

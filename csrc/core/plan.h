@@ -1,8 +1,8 @@
 // Choosing a method and cutting it into tasks, by a cost model.
 //
 // Whatever can change a result's bits follows from the shape and the layouts alone: the Choice,
-// `streams_filters`, and a weight gradient's blocks, parts and rounds. The thread count only moves the other
-// cuts.
+// `streams_filters`, `pixelwise`, and a weight gradient's blocks, parts and rounds. The thread count only
+// moves the other cuts.
 #pragma once
 
 #include <string>
@@ -103,6 +103,7 @@ struct Plan : Choice {
   Blocks::Side groups, out, in;
   bool streams_filters = false;  // kPlanar: blocks are a few whole images, which many filters pass
   Index pixels_at_once = 0;      // kScatter: in one product
+  bool pixelwise = false;        // kDepthwise: without strips
   bool staged = false;           // kDepthwise: tasks have room for a copy of their inputs
 
   // A weight gradient is the sum of `parts` partial sums, each the sum of rounds of `round` blocks.

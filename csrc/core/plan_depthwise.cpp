@@ -38,6 +38,16 @@ struct StripCost {
   }
 };
 
+// A strip of vectors that are shorter than a cache line visits each line several times. That does not pay if
+// its outputs share few inputs, or if their lines evict each other.
+bool goes_pixelwise(const Planner& p) {
+  if (p.gradient || p.in_channels * p.out_channels > 1 || p.layouts.planar_x || p.layouts.planar_y ||
+      p.machine.has_line_vectors() || p.groups < (p.taps() <= 4 ? 4 : 8) * p.machine.lanes)
+    return false;
+  const bool crowded = crowds_cache(p.groups * p.columns.dilation * p.machine.element_bytes);
+  return p.columns.taps <= 2 * p.columns.stride || (crowded && p.taps() <= 9 && p.columns.outputs > kStrip);
+}
+
 }  // namespace
 
 bool Planner::is_depthwise() const {
@@ -79,8 +89,9 @@ void Planner::cut_depthwise(Plan& plan) const {
     // Taking a few channels at a time pays if a window would not stay in the first-level cache: because it is
     // large, or because its pixels fall into one set while a vector uses only part of a line.
     const Index pixel_bytes = groups * in_channels * machine.element_bytes;
-    const bool crowded = machine.lanes < machine.line() && pixel_bytes % 4096 == 0 && rows.taps > 1 &&
-                         taps() > 2 * cells_an_output();
+    plan.pixelwise = goes_pixelwise(*this);
+    const bool crowded = !plan.pixelwise && !machine.has_line_vectors() && pixel_bytes % 4096 == 0 &&
+                         rows.taps > 1 && taps() > 2 * cells_an_output();
     const bool by_planes = layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output();
     const Index plane_vectors = by_planes ? 1 : crowded ? 8 * machine.line() / machine.lanes : kWholePixels;
     plan.staged = by_planes || crowded || unit > 1;

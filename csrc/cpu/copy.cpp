@@ -221,6 +221,7 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
 
 [[gnu::flatten]] void copy(const View<const T>& source, const View<T>& target, bool past_caches) {
   if (!target.count()) return;
+  past_caches &= kMachine.has_line_vectors();
   Loops loops = merged_loops(target.size, source.stride, target.stride);
   const T* const from = source.data;
   T* const to = target.data;

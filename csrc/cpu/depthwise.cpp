@@ -218,13 +218,15 @@ void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* 
 }
 
 void depthwise_task(const ConvTask& task) {
+  if (task.plan.pixelwise) return pixelwise_task(task);
   const auto& [conv, plan, packed, block, channels, number] = task;
   const Range in = channels.groups.times(conv.in_channels), out = channels.groups.times(conv.out_channels);
   const Input x(conv.inputs_of(block).of(conv.x, in), plan.staged && in.count > 1);
   const Results results(conv, block, out);
   const View<T>& y = results.view();
   Convolve kernel = convolve(task, out);
-  kernel.streams = conv.past_caches && results.in_place() && fills_vectors(conv, y);
+  kernel.streams =
+      kMachine.has_line_vectors() && conv.past_caches && results.in_place() && fills_vectors(conv, y);
   // Fetching results slows a layer that fits the caches. A phase of a stride does not know if it does.
   const bool cold =
       outgrows_caches((conv.x.count() + conv.y.count()) * sizeof(T)) || conv.y.stride[kW] != conv.y.size[kC];

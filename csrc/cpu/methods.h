@@ -121,6 +121,7 @@ class DirectBlock {
 void direct_group(const ConvTask& task, Index group);
 void planar_task(const ConvTask& task);
 void depthwise_task(const ConvTask& task);
+void pixelwise_task(const ConvTask& task);
 void depthwise_planar_task(const ConvTask& task);
 void winograd_group(const ConvTask& task, Index group);
 void scatter_group(const ConvTask& task, Index group);

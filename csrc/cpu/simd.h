@@ -210,17 +210,19 @@ struct Lanes {
 inline bool is_aligned(const T* p) { return reinterpret_cast<std::uintptr_t>(p) % kVectorBytes == 0; }
 
 // An aligned store past the caches, which spares reading what is about to be overwritten. Other threads may
-// not see it before finish_streaming(). It is for vectors that fill a cache line.
+// not see it before finish_streaming(). It is for whole cache lines, whose vectors follow at once.
 inline void stream(T* p, Vec v) {
 #if defined(__AVX512F__)
   CONVOLT_TYPED(_mm512_stream)(p, v);
+#elif defined(__AVX2__)
+  CONVOLT_TYPED(_mm256_stream)(p, v);
 #else
   store(p, v);
 #endif
 }
 
 inline void finish_streaming() {
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
   _mm_sfence();
 #endif
 }

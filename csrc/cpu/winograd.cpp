@@ -101,7 +101,8 @@ void transform_taps(const Plan& plan, const T* taps, Index tap, Index cell, T* t
 // The memory that a panel's results will overwrite, if it is worth fetching.
 Upcoming overwritten(const ConvTask& task, const FilterChunk& chunk) {
   const Conv<T>& conv = task.conv;
-  if (conv.epilogue.pool || (conv.past_caches && !conv.y.channels_adjacent())) return {};
+  const bool streams = kMachine.has_line_vectors() && conv.past_caches && !conv.y.channels_adjacent();
+  if (conv.epilogue.pool || streams) return {};
   return in_one_piece(
       task.block.of(conv.y, {chunk.group * conv.out_channels + chunk.out.first, chunk.out.count}));
 }
