@@ -45,7 +45,9 @@ bool goes_pixelwise(const Planner& p) {
       p.machine.has_line_vectors() || p.groups < (p.taps() <= 4 ? 4 : 8) * p.machine.lanes)
     return false;
   const bool crowded = crowds_cache(p.groups * p.columns.dilation * p.machine.element_bytes);
-  return p.columns.taps <= 2 * p.columns.stride || (crowded && p.taps() <= 9 && p.columns.outputs > kStrip);
+  const bool light =
+      p.columns.stride > 1 ? p.taps() <= 25 : p.taps() <= 9 && p.groups < 1024 && p.columns.outputs > kStrip;
+  return p.columns.taps <= 2 * p.columns.stride || (crowded && light);
 }
 
 }  // namespace
@@ -87,10 +89,10 @@ Choice Planner::depthwise_planar() const {
 void Planner::cut_depthwise(Plan& plan) const {
   if (plan.method == Method::kDepthwise) {
     // Taking a few channels at a time pays if a window would not stay in the first-level cache: because it is
-    // large, or because its pixels fall into one set while a vector uses only part of a line.
+    // large, or because its pixels fall into two sets at most while a vector uses only part of a line.
     const Index pixel_bytes = groups * in_channels * machine.element_bytes;
     plan.pixelwise = goes_pixelwise(*this);
-    const bool crowded = !plan.pixelwise && !machine.has_line_vectors() && pixel_bytes % 4096 == 0 &&
+    const bool crowded = !plan.pixelwise && !machine.has_line_vectors() && pixel_bytes % 2048 == 0 &&
                          rows.taps > 1 && taps() > 2 * cells_an_output();
     const bool by_planes = layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output();
     const Index plane_vectors = by_planes ? 1 : crowded ? 8 * machine.line() / machine.lanes : kWholePixels;
