@@ -147,7 +147,10 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
                 epilogue,
                 past_caches(grad_y, grad_x, epilogue)};
   if (!grad_x.count()) return;
-  const Index few_pixels = std::min<Index>(whole.out_channels / 16 - 1, 12);
+  const bool strided = whole.rows.stride * whole.columns.stride > 1;
+  // The phases of a stride move the weights more often, so unfolding pays for longer.
+  const Index few_pixels = strided && whole.taps() > 1 ? std::min<Index>(whole.out_channels / 4, 36)
+                                                       : std::min<Index>(whole.out_channels / 16 - 1, 12);
   if (algorithm != Algorithm::kWinograd && epilogue == Epilogue<T>{} &&
       Unfolded<T>::suits(whole, weight, few_pixels)) {
     fill(whole);
@@ -162,7 +165,6 @@ void Convolution<T>::input_grad(View<const T> grad_y, View<const T> weight, cons
   const std::vector<Phase> rows = phases(whole.rows), columns = phases(whole.columns);
 
   // Each phase of a stride takes a few taps of every filter, which is quick only along adjacent channels.
-  const bool strided = whole.rows.stride * whole.columns.stride > 1;
   const bool reorders = strided && !rows.empty() && !columns.empty() && whole.taps() > 1 &&
                         whole.in_channels >= kernels<T>().machine.lanes && planar(weight);
   const Scratch<T> reordered(reorders ? weight.count() : 0);
