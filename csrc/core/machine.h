@@ -23,7 +23,7 @@ struct Machine {
 
   Index line() const { return kCacheLine / element_bytes; }
 
-  // Whether a vector is a whole cache line. Only then can any kernel write past the caches.
+  // Whether a vector is a whole cache line. If not, only the pixelwise kernel writes past the caches.
   constexpr bool has_line_vectors() const { return lanes * element_bytes == kCacheLine; }
 
   // Whether there are registers enough for a tile of one vector to take two steps of its sums at a time.

@@ -94,7 +94,8 @@ void Planner::cut_depthwise(Plan& plan) const {
     plan.pixelwise = goes_pixelwise(*this);
     const bool crowded = !plan.pixelwise && !machine.has_line_vectors() && pixel_bytes % 2048 == 0 &&
                          rows.taps > 1 && taps() > 2 * cells_an_output();
-    const bool by_planes = layouts.planar_x || layouts.planar_y || taps() > 64 * cells_an_output();
+    const bool by_planes =
+        layouts.planar_x || layouts.planar_y || (!plan.pixelwise && taps() > 64 * cells_an_output());
     const Index plane_vectors = by_planes ? 1 : crowded ? 8 * machine.line() / machine.lanes : kWholePixels;
     plan.staged = by_planes || crowded || unit > 1;
     cut_channelwise(plan, *this, plane_vectors, 2, block_multiple(plan), machine);

@@ -11,7 +11,8 @@ namespace convolt {
 template <class T>
 class Unfolded {
  public:
-  // Each filter has to be one run of memory. No scratch is then larger than the weights.
+  // A filter has to span as many elements as it has, so a gradient, which cannot overlap itself, has no gaps.
+  // No scratch is larger than the weights.
   static bool suits(const ConvShape& shape, const View<const T>& filters, Index most_pixels) {
     Index span = 1;
     for (const Dim dim : {kC, kH, kW}) span += (filters.size[dim] - 1) * std::abs(filters.stride[dim]);

@@ -186,10 +186,10 @@ Convolve convolve(const ConvTask& task, Range out) {
   return {task.packed + out.first, bias ? bias + out.first : nullptr, early_relu(task.conv)};
 }
 
-// Whether every vector of results is a whole, aligned one.
-bool fills_vectors(const ConvShape& shape, const View<T>& y) {
-  return is_aligned(y.data) && (y.size[kC] | y.stride[kN] | y.stride[kH] | y.stride[kW]) % kLanes == 0 &&
-         kLanes % shape.out_channels == 0 && shape.in_channels <= shape.out_channels;
+// Whether every vector of results is a whole cache line.
+bool fills_lines(const ConvShape& shape, const View<T>& y) {
+  return kMachine.has_line_vectors() && in_whole_lines(y) && kLanes % shape.out_channels == 0 &&
+         shape.in_channels <= shape.out_channels;
 }
 
 // Hands over sums that go [bias, then each input channel and tap][output channel].
@@ -225,8 +225,7 @@ void depthwise_task(const ConvTask& task) {
   const Results results(conv, block, out);
   const View<T>& y = results.view();
   Convolve kernel = convolve(task, out);
-  kernel.streams =
-      kMachine.has_line_vectors() && conv.past_caches && results.in_place() && fills_vectors(conv, y);
+  kernel.streams = conv.past_caches && results.in_place() && fills_lines(conv, y);
   // Fetching results slows a layer that fits the caches. A phase of a stride does not know if it does.
   const bool cold =
       outgrows_caches((conv.x.count() + conv.y.count()) * sizeof(T)) || conv.y.stride[kW] != conv.y.size[kC];

@@ -55,11 +55,6 @@ struct Band {
   if (pixels % 2) band.all_channels<1>(pixels - 1);
 }
 
-bool fills_lines(const View<T>& y) {
-  return reinterpret_cast<std::uintptr_t>(y.data) % kCacheLine == 0 &&
-         (y.size[kC] | y.stride[kN] | y.stride[kH] | y.stride[kW]) % kLine == 0;
-}
-
 }  // namespace
 
 // `packed` is that of the strips.
@@ -76,7 +71,7 @@ void pixelwise_task(const ConvTask& task) {
   const Shape steps{columns.stride * x.stride[kW], 1, rows.dilation * x.stride[kH],
                     columns.dilation * x.stride[kW]};
   const T* const bias = conv.bias ? conv.bias + channels.first : nullptr;
-  const bool streams = conv.past_caches && results.in_place() && fills_lines(y);
+  const bool streams = conv.past_caches && results.in_place() && in_whole_lines(y);
   for (Index n = 0; n < block.images.count; n++) {
     for (Index h = block.rows.first; h < block.rows.end(); h++) {
       const Range down = rows.live_taps({h, 1});

@@ -30,6 +30,12 @@ inline Upcoming share_of(const Block& block, const View<const T>& array, Range c
   return in_one_piece(block.of(array, {0, all})).part(channels, all);
 }
 
+// Whether each pixel of a channels-last array consists of whole cache lines.
+inline bool in_whole_lines(const View<const T>& array) {
+  return reinterpret_cast<std::uintptr_t>(array.data) % kCacheLine == 0 &&
+         (array.size[kC] | array.stride[kN] | array.stride[kH] | array.stride[kW]) % kLine == 0;
+}
+
 // An array with adjacent channels: the array itself if they are, else scratch of its size.
 class ChannelsLast {
  public:
