@@ -13,6 +13,8 @@ namespace {
 
 constexpr Index kLongWindow = 512;  // cells beyond which pieces of rows are added up in doubles
 
+constexpr Index kAhead = 1024;  // elements by which a gradient's memory is fetched before it is written
+
 constexpr T kLowest = -std::numeric_limits<T>::infinity();
 
 typedef double WideVec __attribute__((vector_size(kLanes * sizeof(double))));
@@ -22,7 +24,7 @@ struct PoolTask {
   View<T> y;        // the task's block
   Block block;
   bool along_width;
-  bool cold;  // whether the inputs are likely to come from memory
+  bool cold;  // whether the larger array is likely to come from memory
 
   // Scratch or `array` itself, in the order of the walk.
   struct Buffer {
@@ -71,7 +73,8 @@ enum class Pooling { kValues, kValuesAndIndices, kAverageGrad };
 // Runs `body(task)` in parallel. The axes need only bound the reach of a block.
 template <class Body>
 void run_pooling(View<const T> x, View<T> y, const Axis& rows, const Axis& columns, Pooling kind, Body body) {
-  const bool cold = outgrows_caches(x.count() * sizeof(T) * (kind == Pooling::kValuesAndIndices ? 2 : 1));
+  const bool cold =
+      outgrows_caches(std::max(x.count(), y.count()) * sizeof(T) * (kind == Pooling::kValues ? 1 : 2));
   if (evenly_spaced_planes(x) && evenly_spaced_planes(y))
     x = planes_as_channels(x), y = planes_as_channels(y);
   const bool along_width = x.stride[kW] == 1 && y.stride[kW] == 1 && y.size[kW] >= kLanes / 4 &&
@@ -150,6 +153,25 @@ void sum_windows(const PoolTask& task, const View<const T>& x, const Windows& ro
                 store(outputs.in(y, p), sums[p], outputs.lanes);
               });
             });
+}
+
+// The same for windows of one cell at most, and channels-last arrays.
+void copy_windows(const PoolTask& task, const View<const T>& x, const Windows& rows, const Windows& columns) {
+  const View<T> y = task.y;
+  const bool cold = task.cold;
+  for (Index n = 0; n < y.size[kN]; n++) {
+    for (Index h = 0; h < rows.count; h++) {
+      for (Index w = 0; w < columns.count; w++) {
+        const bool empty = !rows.cells[h].count || !columns.cells[w].count;
+        const T* const from = x.at(n, 0, rows.cells[h].first, columns.cells[w].first);
+        T* const to = y.at(n, 0, h, w);
+        for_each_vector(y.size[kC], [&](Index c, Index lanes) {
+          if (cold) prefetch<1>(to + c + kAhead);
+          store(to + c, empty ? Vec{} : load(from + c, lanes), lanes);
+        });
+      }
+    }
+  }
 }
 
 // An axis that reaches at least as far as these spans do.
@@ -325,7 +347,8 @@ void avg_pool_grad(const AvgPool<T>& pool) {
       sum_windows({{}, shares.view, {}, task.along_width}, grads, singly(rows.reach), singly(columns.reach),
                   pool.rows + rows.reach.first, pool.columns + columns.reach.first);
     }
-    sum_windows(task, shares.view, rows, columns);
+    const bool copies = down.taps * across.taps == 1 && !task.along_width && task.y.channels_adjacent();
+    copies ? copy_windows(task, shares.view, rows, columns) : sum_windows(task, shares.view, rows, columns);
   });
 }
 
