@@ -16,8 +16,12 @@ class Unfolded {
   static bool suits(const ConvShape& shape, const View<const T>& filters, Index most_pixels) {
     Index span = 1;
     for (const Dim dim : {kC, kH, kW}) span += (filters.size[dim] - 1) * std::abs(filters.stride[dim]);
-    return shape.groups == 1 && shape.pixels() && shape.pixels() <= std::min(most_pixels, span) &&
-           span == shape.taps() * shape.in_channels && std::ranges::min(filters.stride) >= 0;
+    // The other methods drop the taps that read only padding.
+    const auto live = [](const Axis& axis) { return axis.live_taps({0, axis.outputs}).count; };
+    const Index pixels = shape.pixels();
+    return shape.groups == 1 && pixels && pixels <= span && span == shape.taps() * shape.in_channels &&
+           std::ranges::min(filters.stride) >= 0 &&
+           pixels <= most_pixels * live(shape.rows) * live(shape.columns) / shape.taps();
   }
 
   Unfolded(const ConvShape& shape, const View<const T>& grad_y)
