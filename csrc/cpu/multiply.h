@@ -1,4 +1,4 @@
-// The micro-kernels: every multiplication of GEMM and of a dense convolution happens here.
+// The micro-kernels of GEMM and of the dense convolutions.
 #pragma once
 
 #include "cpu/simd.h"
