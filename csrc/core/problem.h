@@ -31,11 +31,14 @@ struct Axis {
     return inside(source(range.first) + span, dilation, taps, inputs + span);
   }
 
+  // The outputs for which this tap reads the image.
+  Range live_outputs(Index tap) const { return inside(source(0, tap), stride, outputs, inputs); }
+
   // The share of all outputs' taps that read the image.
   double live_share() const {
     if (!pads({0, outputs})) return 1;
     Index live = 0;
-    for (Index tap = 0; tap < taps; tap++) live += inside(source(0, tap), stride, outputs, inputs).count;
+    for (Index tap = 0; tap < taps; tap++) live += live_outputs(tap).count;
     return double(live) / double(outputs * taps);
   }
 

@@ -75,9 +75,9 @@ class Unfolded {
     View<T> all = pixel_major(windows_.data(), shape_.outputs().shape(shape_.in_channels), depth_);
     all.stride[kC] = order[kC];
     for (Index i = 0; i < rows.taps; i++) {
-      const Range down = inside(rows.source(0, i), rows.stride, rows.outputs, rows.inputs);
+      const Range down = rows.live_outputs(i);
       for (Index j = 0; down.count && j < columns.taps; j++) {
-        const Range across = inside(columns.source(0, j), columns.stride, columns.outputs, columns.inputs);
+        const Range across = columns.live_outputs(j);
         if (!across.count) continue;
         View<T> cells = all.slice(kH, down).slice(kW, across);
         cells.data += i * order[kH] + j * order[kW];
