@@ -66,6 +66,10 @@ CASES = [
     Case(1, 1, 1, (40, 70), (31, 31)),
     Case(2, 3, 64, (45, 38), (7, 7), (2, 2), 3),
     Case(1, 3, 24, (47, 51), (11, 11), (4, 4), 2),
+    # Rows in pairs: pieces of one to three taps, odd heights, and rows that end within a vector or a block.
+    *(Case(2, 3, 7, (16 + k, 19), (k, 3), (s, s), 1) for s in (1, 2, 3) for k in range(s + 1, 3 * s + 4)),
+    *(Case(3, 2, k, (5, width)) for k, width in zip(LANES, reversed(LANES), strict=True)),
+    *(Case(1, 7, 16, (5, width), (3, 5)) for width in (1601, 1616)),
     # Depthwise, and narrow groups.
     *(Case(2, c, c, (7, 10), groups=c) for c in LANES),
     *(Case(2, 20, 20, (11, 19), kernel, groups=20) for kernel in KERNELS),
@@ -150,8 +154,17 @@ def problem(request):
 
 
 def winograd_applies(case):
+    channels, filters = case.channels // case.groups, case.filters // case.groups
+    if channels < 8:
+        return (
+            4 <= filters <= 256
+            and channels * np.prod(case.kernel) <= 512
+            and case.kernel[0] > case.stride[0]
+            and case.kernel[1] >= case.stride[1]
+            and case.dilation == (1, 1)
+        )
     return (
-        min(case.channels, case.filters) // case.groups >= 8
+        filters >= 8
         and case.kernel != (1, 1)
         and all(1 in steps for steps in zip(case.stride, case.dilation, strict=True))
     )
@@ -202,7 +215,9 @@ def test_results_too_large_for_the_caches_match_those_of_single_images(native, c
 @pytest.mark.parametrize(
     ("weight_shape", "options"),
     [
-        ((8, 7, 3, 3), {}),
+        ((3, 7, 3, 3), {}),
+        ((8, 7, 3, 3), {"dilation": 2}),
+        ((8, 7, 2, 2), {"stride": 2}),
         ((7, 8, 3, 3), {}),
         ((8, 8, 1, 1), {}),
         ((8, 8, 3, 3), {"stride": 2, "dilation": 2}),
@@ -215,9 +230,10 @@ def test_winograd_is_refused_where_it_does_not_apply(backend, weight_shape, opti
         )
 
 
-def test_explain_reports_a_forced_algorithm(native):
+@pytest.mark.parametrize("channels", [3, 16])
+def test_explain_reports_a_forced_algorithm(native, channels):
     for algorithm in "direct", "winograd":
-        plan = convolt.explain(normal(2, 16, 9, 8), normal(24, 16, 3, 3), algorithm=algorithm)
+        plan = convolt.explain(normal(2, channels, 9, 8), normal(24, channels, 3, 3), algorithm=algorithm)
         assert (plan.algorithm, plan.output_shape) == (algorithm, (2, 24, 7, 6))
 
 
@@ -232,6 +248,8 @@ def test_explain_reports_a_forced_algorithm(native):
         Case(1, 1, 1, (2000, 2000), (63, 63)),
         Case(1, 16, 16, (2000, 2000), (63, 63)),
         Case(64, 3, 64, (1024, 1024), (7, 7), (2, 2)),
+        Case(1, 1, 256, (3, 1_000_000)),
+        Case(9999, 1, 256, (2, 2), (2, 256)),
         Case(1, 512, 512, (2000, 2000), dilation=(300, 300)),
         Case(1, 64, 64, (9000, 9000), stride=(500, 500)),
         Case(64, 960, 960, (300, 300), (7, 7), groups=960),

@@ -18,6 +18,8 @@ LAYERS = {  # shape of x, shape of weight, stride, padding, dilation, groups
     "dilated": ((2, 16, 21, 22), (16, 16, 3, 3), 1, 2, 2, 1),
     "pointwise": ((2, 40, 9, 11), (24, 40, 1, 1), 1, 0, 1, 1),
     "stem": ((2, 3, 31, 34), (16, 3, 7, 7), 2, 3, 1, 1),
+    "first": ((3, 2, 19, 38), (12, 2, 5, 5), 1, 2, 1, 1),
+    "colours_out": ((2, 16, 19, 22), (3, 16, 3, 3), 1, 1, 1, 1),
     "depthwise": ((2, 24, 15, 18), (24, 1, 3, 3), 1, 1, 1, 24),
     "narrow_groups": ((2, 32, 15, 18), (32, 4, 3, 3), 1, 1, 1, 8),
 }
@@ -32,7 +34,7 @@ class Layer:
         self.weight, self.bias = normal(*weight_shape, seed=1), normal(weight_shape[0])
         shape = convolt.explain(self.x, self.weight, *self.options).output_shape
         self.grad_out = laid_out(normal(*shape, seed=2), np.float32, channels_last)
-        suits_winograd = weight_shape[1] >= 8 and weight_shape[2:] != (1, 1)
+        suits_winograd = name not in ("pointwise", "colours_out", "depthwise")
         on_native = convolt.info()["backend"] == "native"
         self.algorithms = ["auto", "winograd"] if suits_winograd and on_native else ["auto"]
 
@@ -147,6 +149,22 @@ def test_exact_on_small_integers(backend, channels_last, channels, filters, grou
         assert all(map(np.array_equal, convolt.conv2d_backward(grad_out, x, weight, groups=groups), expected))
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(2, 1), (3, 1), (5, 1), (7, 1), (3, 2), (7, 2), (11, 4)])
+def test_rows_in_pairs_are_exact_on_bytes(native, channels_last, kernel, stride):
+    x = laid_out(np.random.default_rng(0).integers(256, size=(2, 3, 37, 70)), np.float32, channels_last)
+    weight = np.round(30 * normal(16, 3, kernel, kernel))
+    y = convolt.conv2d(x, weight, None, stride, algorithm="winograd")
+    assert np.array_equal(y, conv2d_im2col(x.astype(float), weight.astype(float), None, stride))
+
+
+@pytest.mark.parametrize(("pixels", "weights"), [(3e38, 1e-3), (1e-3, 3e38), (1e19, 3e18)])
+def test_rows_in_pairs_do_not_overflow_before_a_direct_sum(native, channels_last, pixels, weights):
+    x = laid_out(pixels * np.sign(normal(2, 2, 12, 20)), np.float32, channels_last)
+    weight = np.float32(weights) * np.sign(normal(16, 2, 3, 1))
+    expected = conv2d_im2col(x.astype(float), weight.astype(float))
+    assert_accurate(convolt.conv2d(x, weight, algorithm="winograd"), expected)
+
+
 @pytest.mark.parametrize("channels", [1, 7])
 def test_exact_on_small_integers_if_the_window_covers_an_axis(backend, channels_last, channels):
     """The cells of that axis become channels, of which there are then enough for Winograd."""
@@ -180,6 +198,13 @@ def test_convolution_is_repeatable(layer, set_threads):
         assert len(bits_at_each_thread_count(set_threads, lambda a=algorithm: layer.results(a))) == 1, (
             algorithm
         )
+
+
+def test_rows_in_pairs_are_repeatable_beside_a_nan(native, channels_last, set_threads):
+    x, weight = laid_out(normal(3, 3, 50, 60), np.float32, channels_last), normal(96, 3, 5, 5)
+    x[1, 0, 20, 20] = np.nan
+    runs = bits_at_each_thread_count(set_threads, lambda: [convolt.conv2d(x, weight, algorithm="winograd")])
+    assert len(runs) == 1
 
 
 def test_products_and_pooling_are_repeatable(backend, channels_last, set_threads):

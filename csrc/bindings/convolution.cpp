@@ -83,8 +83,8 @@ std::tuple<const char*, std::string, Index> explain(Array x, Array weight, const
     return checked<T>(from.size, filters.size, out_shape, window, groups, algorithm)
         .plan(from, filters, out_shape);
   });
-  return {plan.method == Method::kWinograd ? "winograd" : "direct", plan.describe(),
-          plan.threads * plan.task_bytes + plan.shared_bytes};
+  return {plan.method == Method::kWinograd || plan.method == Method::kRowPairs ? "winograd" : "direct",
+          plan.describe(), plan.threads * plan.task_bytes + plan.shared_bytes};
 }
 
 Packed pack(Array x, Array weight, const Shape& out_shape, bool channels_last, const py::tuple& window,

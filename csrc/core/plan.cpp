@@ -43,6 +43,9 @@ Plan Planner::cut(const Choice& choice, int threads) const {
     case Method::kDots:
       cut_dots(plan);
       break;
+    case Method::kRowPairs:
+      cut_row_pairs(plan);
+      break;
     case Method::kDepthwise:
     case Method::kDepthwisePlanar:
       cut_depthwise(plan);
@@ -72,9 +75,14 @@ Plan Planner::compare(Algorithm algorithm) const {
     if (is_depthwise()) consider(depthwise());
     if (slides_down()) consider(depthwise_planar());
   }
+  const bool forced = algorithm == Algorithm::kWinograd;
+  if (pairs_rows() && (forced || algorithm == Algorithm::kExact)) {
+    if (forced) best.cycles = INFINITY;
+    consider(row_pairs(false));
+    consider(row_pairs(true));
+  }
   // A small job is done before Winograd's schemes could be compared.
   const double small = packing == Packing::kEachCall ? 120'000 : 20'000;
-  const bool forced = algorithm == Algorithm::kWinograd;
   if (winograd_applies() && (forced || (algorithm == Algorithm::kAuto && best.cycles > small))) {
     if (const std::optional<Choice> choice = winograd(); choice && (forced || choice->cycles < best.cycles)) {
       return cut(*choice);
@@ -108,10 +116,11 @@ bool Planner::suits(const Choice& choice) const {
 }
 
 void require_winograd(const ConvShape& shape) {
-  if (Planner{shape, {}, {}}.winograd_applies()) return;
+  if (const Planner planner{shape, {}, {}}; planner.winograd_applies() || planner.pairs_rows()) return;
   throw std::invalid_argument(
       "algorithm 'winograd' needs at least 8 input and 8 output channels a group, a kernel larger than 1x1, "
-      "and no axis with both a stride and a dilation; use 'auto'");
+      "and no axis with both a stride and a dilation; or fewer input channels, 4 to 256 output channels, and "
+      "an undilated kernel of up to 512 weights that is taller than its stride and no narrower; use 'auto'");
 }
 
 void cut_channelwise(Plan& plan, const ConvShape& shape, Index plane_vectors, Index unit, Index multiple,
@@ -175,6 +184,9 @@ std::string Plan::describe() const {
     case Method::kScatter:
       return by_channels ? "products scattered, vectors along the input channels"
                          : "products scattered, vectors along the pixels";
+    case Method::kRowPairs:
+      return by_channels ? "rows in pairs, vectors along the output channels"
+                         : "rows in pairs, vectors along the width";
     case Method::kDots:
       return "vectors along the input channels";
     case Method::kDepthwise:

@@ -1,8 +1,8 @@
 // Choosing a method and cutting it into tasks, by a cost model.
 //
 // Whatever can change a result's bits follows from the shape and the layouts alone: the Choice,
-// `streams_filters`, `pixelwise`, and a weight gradient's blocks, parts and rounds. The thread count only
-// moves the other cuts.
+// `streams_filters`, `pixelwise`, the blocks of row pairs, and a weight gradient's blocks, parts and rounds.
+// The thread count only moves the other cuts.
 #pragma once
 
 #include <string>
@@ -34,7 +34,8 @@ constexpr int kStrip = 8;
 
 enum class Algorithm {
   kAuto,
-  kDirect,  // any method but Winograd
+  kExact,   // any method that is exact on small integers
+  kDirect,  // any method but Winograd and row pairs
   kWinograd,
   kPlain,  // a method that multiplies all that the definition does, and in a weight gradient no more
 };
@@ -47,8 +48,9 @@ enum class Method {
   kDepthwisePlanar,  // the same with vectors along the width
   kWinograd,
   // The rest have no weight gradient.
-  kScatter,  // multiplies first and shifts afterwards
-  kDots,     // vectors along the input channels
+  kScatter,   // multiplies first and shifts afterwards
+  kDots,      // vectors along the input channels
+  kRowPairs,  // the smallest Winograd schemes, down the rows of a first layer
 };
 
 // When the filters are put into the form that the kernel reads.
@@ -87,7 +89,7 @@ struct Choice {
   bool shared = false;       // filters take their final form once, not in each task
   bool unfolded = false;     // kPlanar: the kind of slab
   bool trims = false;        // kDirect: all products with padding are left out
-  bool by_channels = false;  // kScatter: vectors go along the input channels
+  bool by_channels = false;  // vectors go along the input (kScatter) or output channels (kRowPairs)
   Tiling rows, columns;      // kWinograd
 
   bool always_skips_padding() const {
@@ -136,7 +138,7 @@ struct Plan : Choice {
   std::string describe() const;
 };
 
-// Throws std::invalid_argument unless Winograd applies to this shape.
+// Throws std::invalid_argument unless Winograd, or its row pairs, apply to this shape.
 void require_winograd(const ConvShape& shape);
 
 // Splits `side` of `plan` until its tasks, times `other_tasks`, can keep the threads evenly busy.
@@ -155,6 +157,9 @@ void cut_planewise(Plan& plan, const ConvShape& shape, Index row_unit);
 
 // The input channels whose filters the direct method packs at a time.
 Index direct_chunk(const ConvShape& shape, const Machine& machine);
+
+// The elements of a group's filters for row pairs, in pieces of up to `longest` taps.
+Index row_filter_size(const ConvShape& shape, Index longest, const Machine& machine);
 
 // The pixels of a last, mostly empty vector that the planar method does with vectors along their sums
 // instead, when it streams its filters.

@@ -56,6 +56,7 @@ struct Planner : ConvShape {
   Choice planar(bool unfolded) const;
   Choice scatter(bool by_channels) const;
   Choice dots() const;
+  Choice row_pairs(bool by_channels) const;
   Choice depthwise() const;
   Choice depthwise_planar() const;
   std::optional<Choice> winograd() const;
@@ -65,6 +66,7 @@ struct Planner : ConvShape {
   void cut_planar(Plan& plan) const;
   void cut_scatter(Plan& plan) const;
   void cut_dots(Plan& plan) const;
+  void cut_row_pairs(Plan& plan) const;
   void cut_depthwise(Plan& plan) const;
   void cut_winograd(Plan& plan) const;
   void cut_winograd_grad(Plan& plan) const;
@@ -84,6 +86,8 @@ struct Planner : ConvShape {
   bool streams_filters() const;
   bool scatters(bool by_channels) const;
   bool takes_dots() const;
+  bool pairs_rows() const;
+  bool writes_row_pairs(bool by_channels) const;
   bool is_depthwise() const;
   bool slides_down() const;
   Index direct_bytes(const Plan& plan, Index channels) const;

@@ -16,7 +16,7 @@ namespace convolt {
 constexpr int kMaxPoints = 8;
 constexpr int kMaxSchemeTaps = 5;
 
-// Winograd mixes small integers inexactly, and has nothing to gain with fewer channels.
+// These schemes mix small integers inexactly. Layers of fewer channels have core/row_pairs.h.
 constexpr int kFewestChannels = 8;
 
 using SchemeMatrix = std::array<std::array<double, kMaxPoints>, kMaxPoints>;

@@ -38,6 +38,17 @@ struct Slab {
     return slab;
   }
 
+  // A slab whose row i serves the block's rows 2i and 2i + 1. Its columns may be `plain`.
+  static Slab of_row_pairs(Axis rows, Axis columns, Block block, bool plain) {
+    rows.taps += rows.stride, rows.stride *= 2;
+    block.rows = {block.rows.first / 2, ceil_div(block.rows.count, 2)};
+    const Index step = plain ? std::exchange(columns.stride, 1) : 1;
+    block.columns = {block.columns.first * step, (block.columns.count - 1) * step + 1};
+    Slab slab(rows, columns, block);
+    slab.column_step = step;
+    return slab;
+  }
+
   Index image_cells() const { return rows.length * columns.length; }
   Index run_cells() const { return block.images.count * image_cells(); }
   Index cells() const { return rows.count * columns.count * run_cells(); }
@@ -48,6 +59,11 @@ struct Slab {
   }
   Index row_tap(Index tap) const { return along(rows, tap, columns.count * run_cells(), columns.length); }
   Index column_tap(Index tap) const { return along(columns, tap, run_cells(), 1); }
+
+  // The cells from there on that hold all the inputs of one row of taps.
+  Index row_tap_span() const {
+    return (columns.count - 1) * run_cells() + cell(block.images.count - 1, block.rows.count, 0);
+  }
 
  private:
   static Index along(const Runs& runs, Index tap, Index run_stride, Index cell_stride) {

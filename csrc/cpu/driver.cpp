@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/noise.h"
+#include "core/row_pairs.h"
 #include "core/threads.h"
 #include "cpu/methods.h"
 #include "cpu/operations.h"
@@ -14,6 +15,8 @@ bool transforms_ahead(const Plan& plan) { return plan.method == Method::kWinogra
 Index packed_size(const ConvShape& shape, const Plan& plan) {
   if (plan.method == Method::kScatter) return 0;
   if (plan.method == Method::kPlanar || plan.method == Method::kDots) return shape.weights();
+  if (plan.method == Method::kRowPairs)
+    return shape.groups * row_filter_size(shape, kLongestRowPiece, kMachine);
   if (plan.depthwise()) return shape.taps() * shape.in_channels * depthwise_pitch(shape);
   const FilterChunk end{shape.groups, {0, 0}, {0, 0}};
   return transforms_ahead(plan) ? transformed_offset(shape, plan, end)
@@ -22,6 +25,7 @@ Index packed_size(const ConvShape& shape, const Plan& plan) {
 
 void pack_into(const ConvShape& shape, const Filters<const T>& filters, const Plan& plan, T* to) {
   if (plan.method == Method::kScatter) return;
+  if (plan.method == Method::kRowPairs) return pack_row_pairs(shape, filters, to);
   if (plan.depthwise()) return pack_depthwise(shape, filters, to);
   const int threads = threads_for(packed_size(shape, plan) / 4.);
   if (plan.method == Method::kPlanar) {
@@ -75,7 +79,8 @@ void conv(const Conv<T>& problem, const Plan& plan, const T* packed) {
                                                  depthwise_planar_task,
                                                  each_group<winograd_group>,
                                                  each_group<scatter_group>,
-                                                 each_group<dots_group>};
+                                                 each_group<dots_group>,
+                                                 each_group<row_pairs_group>};
   if (!packed && plan.method == Method::kPlanar && problem.filters.c_ordered(problem.groups))
     packed = problem.filters.first.data;
   const bool pack_now = plan.shared && !packed;

@@ -72,6 +72,7 @@ inline Index depthwise_pitch(const ConvShape& shape) {
 }
 
 void pack_depthwise(const ConvShape& shape, const Filters<const T>& filters, T* to);
+void pack_row_pairs(const ConvShape& shape, const Filters<const T>& filters, T* to);
 
 // Writes a chunk in the Winograd domain, [term][channel][width].
 void transform_chunk(const Plan& plan, const Filters<const T>& filters, const FilterChunk& chunk, T* to);
@@ -126,6 +127,7 @@ void depthwise_planar_task(const ConvTask& task);
 void winograd_group(const ConvTask& task, Index group);
 void scatter_group(const ConvTask& task, Index group);
 void dots_group(const ConvTask& task, Index group);
+void row_pairs_group(const ConvTask& task, Index group);
 
 void direct_round(const GradientRound& round, Index group);
 void planar_round(const GradientRound& round);

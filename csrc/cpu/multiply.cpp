@@ -14,15 +14,6 @@ struct Prefetcher {
   CONVOLT_INLINE void fetch() { prefetch(next = in_register(next + step)); }
 };
 
-template <int Rows, int Columns, class Body>
-CONVOLT_INLINE inline void for_tile(Body body) {
-  CONVOLT_UNROLL
-  for (int i = 0; i < Rows; i++) {
-    CONVOLT_UNROLL
-    for (int j = 0; j < Columns; j++) body(i, j);
-  }
-}
-
 // Points at every `Step`-th row from `first` on.
 template <int Step = 1, class Element, int Rows>
 CONVOLT_INLINE inline void point(Element* (&to)[Rows], Element* data, Offsets rows, Index first) {

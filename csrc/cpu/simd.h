@@ -289,6 +289,14 @@ inline Vec in_register(Vec v) {
   return v;
 }
 
+// Stops it from putting off the work for a value, and keeping its operands instead.
+inline Vec computed(Vec v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Stops it from keeping all that follows from a pointer or a number, for which there are too few registers.
 template <class Scalar>
 inline Scalar in_register(Scalar value) {
@@ -344,6 +352,15 @@ CONVOLT_INLINE inline Vec sum_each(Vec (&rows)[kLanes]) {
   }
   if constexpr (Half > 1) return sum_each<Half / 2>(rows);
   return rows[0];
+}
+
+template <int Rows, int Columns, class Body>
+CONVOLT_INLINE inline void for_tile(Body body) {
+  CONVOLT_UNROLL
+  for (int i = 0; i < Rows; i++) {
+    CONVOLT_UNROLL
+    for (int j = 0; j < Columns; j++) body(i, j);
+  }
 }
 
 // Calls `body(i, lanes)` for each vector of `count` elements.

@@ -258,8 +258,11 @@ class Passes {
 template <class T>
 void convolution(Trial& trial) {
   const Sizes s = random_sizes(trial);
-  const bool suits_winograd = s.in >= 8 && s.out >= 8 && s.rows.taps * s.columns.taps > 1 &&
-                              s.rows.suits_winograd() && s.columns.suits_winograd();
+  const Index taps = s.rows.taps * s.columns.taps;
+  const bool suits_winograd =
+      s.in >= 8 ? s.out >= 8 && taps > 1 && s.rows.suits_winograd() && s.columns.suits_winograd()
+                : s.in && s.out >= 4 && s.out <= 256 && s.in * taps <= 512 && s.rows.taps > s.rows.stride &&
+                      s.columns.taps >= s.columns.stride && s.rows.dilation * s.columns.dilation == 1;
   const Algorithm algorithm = suits_winograd && !trial.one_in(3)
                                   ? Algorithm::kWinograd
                                   : trial.among({Algorithm::kAuto, Algorithm::kAuto, Algorithm::kDirect});
