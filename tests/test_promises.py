@@ -153,8 +153,27 @@ def test_exact_on_small_integers(backend, channels_last, channels, filters, grou
 def test_rows_in_pairs_are_exact_on_bytes(native, channels_last, kernel, stride):
     x = laid_out(np.random.default_rng(0).integers(256, size=(2, 3, 37, 70)), np.float32, channels_last)
     weight = np.round(30 * normal(16, 3, kernel, kernel))
+    weight[weight == 0] = 1
     y = convolt.conv2d(x, weight, None, stride, algorithm="winograd")
     assert np.array_equal(y, conv2d_im2col(x.astype(float), weight.astype(float), None, stride))
+
+
+def test_a_zero_weight_of_a_first_layer_hides_its_input(native, channels_last):
+    x, weight = laid_out(normal(4, 3, 64, 64), np.float32, channels_last), normal(37, 3, 7, 7)
+    weight[-1, :, 4:] = 0
+    for algorithm in "auto", "winograd":
+        clean = convolt.conv2d(x, weight, algorithm=algorithm)
+        for row in 30, 31:
+            marked = x.copy(order="K")
+            marked[:, :, row:] = 1e6
+            y = convolt.conv2d(marked, weight, algorithm=algorithm)
+            assert np.array_equal(y[:, -1, : row - 3], clean[:, -1, : row - 3])
+
+
+def test_forcing_winograd_on_few_channels_is_exact_if_the_window_covers_an_axis(native, channels_last):
+    x = laid_out(np.round(9 * normal(8, 1, 200, 64)), np.float32, channels_last)
+    weight = laid_out(np.round(4 * normal(64, 1, 5, 64)), np.float32, channels_last)
+    assert np.array_equal(convolt.conv2d(x, weight, algorithm="winograd"), conv2d_im2col(x, weight))
 
 
 @pytest.mark.parametrize(("pixels", "weights"), [(3e38, 1e-3), (1e-3, 3e38), (1e19, 3e18)])

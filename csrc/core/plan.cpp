@@ -75,14 +75,14 @@ Plan Planner::compare(Algorithm algorithm) const {
     if (is_depthwise()) consider(depthwise());
     if (slides_down()) consider(depthwise_planar());
   }
-  const bool forced = algorithm == Algorithm::kWinograd;
-  if (pairs_rows() && (forced || algorithm == Algorithm::kExact)) {
-    if (forced) best.cycles = INFINITY;
+  if (pairs_rows() && (algorithm == Algorithm::kExact || algorithm == Algorithm::kRowPairs)) {
+    if (algorithm == Algorithm::kRowPairs) best.cycles = INFINITY;
     consider(row_pairs(false));
     consider(row_pairs(true));
   }
   // A small job is done before Winograd's schemes could be compared.
   const double small = packing == Packing::kEachCall ? 120'000 : 20'000;
+  const bool forced = algorithm == Algorithm::kWinograd;
   if (winograd_applies() && (forced || (algorithm == Algorithm::kAuto && best.cycles > small))) {
     if (const std::optional<Choice> choice = winograd(); choice && (forced || choice->cycles < best.cycles)) {
       return cut(*choice);
@@ -120,7 +120,8 @@ void require_winograd(const ConvShape& shape) {
   throw std::invalid_argument(
       "algorithm 'winograd' needs at least 8 input and 8 output channels a group, a kernel larger than 1x1, "
       "and no axis with both a stride and a dilation; or fewer input channels, 4 to 256 output channels, and "
-      "an undilated kernel of up to 512 weights that is taller than its stride and no narrower; use 'auto'");
+      "undilated filters of up to 512 weights, taller than the stride and at least as wide as the stride; "
+      "use 'auto'");
 }
 
 void cut_channelwise(Plan& plan, const ConvShape& shape, Index plane_vectors, Index unit, Index multiple,

@@ -37,7 +37,8 @@ enum class Algorithm {
   kExact,   // any method that is exact on small integers
   kDirect,  // any method but Winograd and row pairs
   kWinograd,
-  kPlain,  // a method that multiplies all that the definition does, and in a weight gradient no more
+  kRowPairs,  // where they apply, and otherwise as kDirect
+  kPlain,     // a method that multiplies all that the definition does, and in a weight gradient no more
 };
 
 // The kernels look their tasks up in this order.
@@ -158,8 +159,8 @@ void cut_planewise(Plan& plan, const ConvShape& shape, Index row_unit);
 // The input channels whose filters the direct method packs at a time.
 Index direct_chunk(const ConvShape& shape, const Machine& machine);
 
-// The elements of a group's filters for row pairs, in pieces of up to `longest` taps.
-Index row_filter_size(const ConvShape& shape, Index longest, const Machine& machine);
+// The elements of a group's filters for row pairs, with a spare cache line.
+Index row_filter_size(const ConvShape& shape, const Machine& machine, bool single_taps = false);
 
 // The pixels of a last, mostly empty vector that the planar method does with vectors along their sums
 // instead, when it streams its filters.

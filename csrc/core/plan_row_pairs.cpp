@@ -4,9 +4,10 @@
 
 namespace convolt {
 
-Index row_filter_size(const ConvShape& shape, Index longest, const Machine& machine) {
-  return RowTermCounts(shape.rows, longest).all * shape.columns.taps * shape.in_channels *
-         machine.odd_lines(shape.out_channels);
+Index row_filter_size(const ConvShape& shape, const Machine& machine, bool single_taps) {
+  const Index terms = RowTermCounts(shape.rows, single_taps ? 1 : kLongestRowPiece).all;
+  return terms * shape.columns.taps * shape.in_channels * machine.odd_lines(shape.out_channels) +
+         machine.line();
 }
 
 // An output is one chain of sums, which must not be long, and each task reads all the filters.
@@ -57,27 +58,31 @@ bool Planner::writes_row_pairs(bool by_channels) const {
 
 // Each block decides whether it mixes rows, so blocks must not follow the threads.
 void Planner::cut_row_pairs(Plan& plan) const {
-  constexpr Index kSpotBytes = 3 * sizeof(Index);
-  const Index mixed = RowTermCounts(rows, kLongestRowPiece).mixed, results = 2 * padded_outputs();
+  constexpr double kBlockCycles = 150'000;  // enough to pay for setting up
+  constexpr double kManyBlocks = 256;
+  const Index spot = 3 * sizeof(Index) / machine.element_bytes, results = 2 * padded_outputs();
+  const Index mixed = RowTermCounts(rows, kLongestRowPiece).mixed;
   const bool staged = unit > 1 || !writes_row_pairs(plan.by_channels);
-  const Index cached = (2 * rows.stride + mixed) * columns.stride * in_channels + staged * results + 6;
-  const Index pairs =
-      std::min(machine.fitting(l2_cache_bytes() / 4, cached), machine.fitting(kTaskBytes / 4, results));
+  const Index cached = (2 * rows.stride + mixed) * columns.stride * in_channels + staged * results + spot;
+  const double fewest = std::clamp(plan.cycles / double(groups) / kBlockCycles, 1.0, kManyBlocks);
   const Index across = plan.by_channels ? unit : machine.lanes;
-  Index slab_elements, pixels;
+  const double all = double(images * ceil_div(rows.outputs, 2) * round_up(columns.outputs, across));
+  const Index pairs = std::min({machine.fitting(l2_cache_bytes() / 4, cached),
+                                machine.fitting(kTaskBytes / 4, results), Index(all / fewest)});
+  Index inputs;
   for (Index units = pairs / across;; units /= 2) {
     plan.blocks = {images, {rows.outputs, 2}, {columns.outputs, across}, units, 2, 2};
     const Slab slab = Slab::of_row_pairs(rows, columns, plan.blocks.largest(), plan.by_channels);
-    slab_elements =
-        in_channels * (slab.cells() + mixed * slab.row_tap_span() + (mixed + 1) * 3 * machine.line());
-    pixels = plan.blocks.largest().pixels();
-    if (units <= 1 || slab_elements <= machine.fitting(kTaskBytes / 4, 1)) break;
+    const auto plane = [&](Index cells) { return machine.odd_lines(cells + machine.lanes); };
+    inputs = in_channels * (plane(slab.cells()) + mixed * plane(slab.row_tap_span()));
+    if (units <= 1 || inputs <= machine.fitting(kTaskBytes / 4, 1)) break;
   }
   spread(plan, plan.out, plan.blocks.count());
-  const Index single_taps = row_filter_size(*this, 1, machine) * 3 / 2;
-  plan.task_bytes = (slab_elements + single_taps + pixels * padded_outputs()) * machine.element_bytes +
-                    (pixels / 2 + taps() * in_channels) * kSpotBytes;
-  plan.shared_bytes = groups * row_filter_size(*this, kLongestRowPiece, machine) * machine.element_bytes;
+  const Index filters =
+      row_filter_size(*this, machine, true) + taps() * in_channels * (padded_outputs() + spot);
+  plan.task_bytes =
+      (inputs + filters + plan.blocks.largest().pixels() / 2 * (results + spot)) * machine.element_bytes;
+  plan.shared_bytes = groups * row_filter_size(*this, machine) * machine.element_bytes;
 }
 
 }  // namespace convolt

@@ -63,8 +63,9 @@ void fold_window(ConvShape& shape, View<X>& x, View<W>& filters) {
 
 // The channels that folding adds must not cost a layer of few its exactness on small integers.
 inline Algorithm permitted(Algorithm algorithm, const ConvShape& given) {
-  const bool few = std::min(given.in_channels, given.out_channels) < kFewestChannels;
-  return few && algorithm == Algorithm::kAuto ? Algorithm::kExact : algorithm;
+  if (std::min(given.in_channels, given.out_channels) >= kFewestChannels) return algorithm;
+  if (algorithm == Algorithm::kWinograd) return Algorithm::kRowPairs;
+  return algorithm == Algorithm::kAuto ? Algorithm::kExact : algorithm;
 }
 
 // Kernels like long rows. A pointwise convolution can take a whole plane for a row, and a narrow image can be

@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "core/noise.h"
-#include "core/row_pairs.h"
 #include "core/threads.h"
 #include "cpu/methods.h"
 #include "cpu/operations.h"
@@ -15,8 +14,7 @@ bool transforms_ahead(const Plan& plan) { return plan.method == Method::kWinogra
 Index packed_size(const ConvShape& shape, const Plan& plan) {
   if (plan.method == Method::kScatter) return 0;
   if (plan.method == Method::kPlanar || plan.method == Method::kDots) return shape.weights();
-  if (plan.method == Method::kRowPairs)
-    return shape.groups * row_filter_size(shape, kLongestRowPiece, kMachine);
+  if (plan.method == Method::kRowPairs) return shape.groups * row_filter_size(shape, kMachine);
   if (plan.depthwise()) return shape.taps() * shape.in_channels * depthwise_pitch(shape);
   const FilterChunk end{shape.groups, {0, 0}, {0, 0}};
   return transforms_ahead(plan) ? transformed_offset(shape, plan, end)

@@ -11,6 +11,8 @@
 namespace convolt::CONVOLT_TARGET {
 namespace {
 
+constexpr Index kShortSum = 25;  // products that take less time than fetching the memory of their result
+
 // A pixel of both rows, or a vector of pixels: where its inputs and its results lie.
 struct Spot {
   Index input, upper, lower;
@@ -96,22 +98,25 @@ constexpr auto kRowKernels = []<int... i>(std::integer_sequence<int, i...>) {
   return std::array{&sum_rows<ByChannels, i + 1>...};
 }(std::make_integer_sequence<int, kTileSpots<!ByChannels>>());
 
-// Whether no sum of products of such values can overflow.
+bool any(IntVec mask) { return sum_lanes(mask ? splat(1) : Vec{}) > 0; }
+
+// Whether no sum of products of such values can overflow. Such a sum is at most 4,096 times a product.
 bool is_moderate(const T* values, Index count) {
-  const IntVec limit = IntVec(sqrt(splat(std::numeric_limits<T>::max())) / 256);
+  const IntVec limit = IntVec(sqrt(splat(std::numeric_limits<T>::max() / 65536)));
   IntVec large{};
   for_each_vector(count, [&](Index i, Index lanes) {
     large |= (IntVec(load(values + i, lanes)) & std::numeric_limits<Int>::max()) > limit;
   });
-  return sum_lanes(large ? splat(1) : Vec{}) == 0;
+  return !any(large);
 }
 
-// Writes [term][column][channel][filter].
-void pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index group, Index longest, T* to) {
+// Writes [term][column][channel][filter]. Returns whether the rows may be mixed, which they may not under a
+// weight of zero: masks and filters made by hand count on that to hide its input.
+bool pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index group, Index longest, T* to) {
   const FilterChunk all{group, {0, shape.out_channels}, {0, shape.in_channels}};
   const Index width = all.width(), pitch = kMachine.odd_lines(width),
-              steps = shape.columns.taps * shape.in_channels;
-  const Scratch<T> taps(shape.rows.taps * steps * width);
+              steps = shape.columns.taps * shape.in_channels, count = shape.rows.taps * steps * width;
+  const Scratch<T> taps(count);
   pack_chunk(filters, all, taps);
   for_each_row_term(shape.rows, longest, [&](RowSum, const RowTerm& term, Index tap) {
     zero(to, steps * pitch);
@@ -125,6 +130,19 @@ void pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index g
     }
     to += steps * pitch;
   });
+  IntVec zeros{};
+  for (const T* row = taps; row < taps + count; row += width) {
+    for_each_vector(shape.out_channels, [&](Index k, Index lanes) {
+      zeros |= (load(row + k) == 0) & (lane_numbers() < Int(lanes));
+    });
+  }
+  return !any(zeros) && is_moderate(taps, count);
+}
+
+// Writes a + sign * b, and a vector of zeros for the spare lanes of short rows.
+void combine(const T* a, T sign, const T* b, Index count, T* to) {
+  for_each_vector(count, [=](Index i, Index n) { store(to + i, load(a + i, n) + sign * load(b + i, n)); });
+  store(to + count, Vec{});
 }
 
 // A block's slab, and after it the sums and differences of its rows. It has a plane for each channel, or a
@@ -148,19 +166,19 @@ class PairedInputs {
   void mix(Index longest, Index* table, RowSums& sums) const {
     sums.inputs = data_;
     std::ranges::fill(sums.steps, table);
-    Index free = planes_ * plane_;
+    const Index span = slab_.row_tap_span() * cell_;
+    Index next = planes_ * plane_;
     for_each_row_term(shape_.rows, longest, [&](RowSum sum, const RowTerm& term, Index tap) {
       const auto row = [&](Index i) { return slab_.row_tap(tap + i * shape_.rows.stride) * cell_; };
-      for (Index c = 0; term.sign && c < planes_; c++, free += mixed_) {
-        const T *a = data_ + c * plane_ + row(term.row), *b = data_ + c * plane_ + row(term.other);
-        for_each_vector(slab_.row_tap_span() * cell_,
-                        [=, to = data_ + free, sign = T(term.sign)](Index i, Index n) {
-                          store(to + i, load(a + i, n) + sign * load(b + i, n));
-                        });
+      Index start = row(term.row), plane = plane_;
+      if (term.sign) {
+        for (Index c = 0, other = row(term.other); c < planes_; c++) {
+          const T* const from = data_ + c * plane_;
+          combine(from + start, T(term.sign), from + other, span, data_ + next + c * mixed_);
+        }
+        start = std::exchange(next, next + planes_ * mixed_), plane = mixed_;
       }
-      const Index start = term.sign ? free - planes_ * mixed_ : row(term.row), channel = cell_ > 1   ? 1
-                                                                                         : term.sign ? mixed_
-                                                                                                     : plane_;
+      const Index channel = cell_ > 1 ? 1 : plane;
       for (Index j = 0; j < shape_.columns.taps; j++) {
         const Index column = start + slab_.column_tap(j) * cell_;
         for (Index c = 0; c < shape_.in_channels; c++) *table++ = column + c * channel;
@@ -212,10 +230,11 @@ void sum_block(const RowSums& sums, const PairedInputs& inputs, const View<T>& r
 
 }  // namespace
 
+// The last element of a group's filters says whether they may be mixed.
 void pack_row_pairs(const ConvShape& shape, const Filters<const T>& filters, T* to) {
-  const Index size = row_filter_size(shape, kLongestRowPiece, kMachine);
-  for (Index group = 0; group < shape.groups; group++)
-    pack_terms(shape, filters, group, kLongestRowPiece, to + group * size);
+  const Index size = row_filter_size(shape, kMachine);
+  for (Index group = 0; group < shape.groups; group++, to += size)
+    to[size - 1] = pack_terms(shape, filters, group, kLongestRowPiece, to);
 }
 
 void row_pairs_group(const ConvTask& task, Index group) {
@@ -226,10 +245,10 @@ void row_pairs_group(const ConvTask& task, Index group) {
                             task.block, by_channels);
 
   // Mixing would turn an infinity into NaN, so a block with extreme values takes one tap at a time.
-  const Index size = row_filter_size(conv, kLongestRowPiece, kMachine);
+  const Index size = row_filter_size(conv, kMachine);
   const T* const packed = task.packed + group * size;
-  const bool mixes = is_moderate(packed, size) && inputs.moderate();
-  const Scratch<T> single_taps(mixes ? 0 : row_filter_size(conv, 1, kMachine));
+  const bool mixes = packed[size - 1] && inputs.moderate();
+  const Scratch<T> single_taps(mixes ? 0 : row_filter_size(conv, kMachine, true));
   if (!mixes) pack_terms(conv, conv.filters, group, 1, single_taps);
 
   const Scratch<T> bias(round_up(out.count, kLanes));
@@ -240,7 +259,8 @@ void row_pairs_group(const ConvTask& task, Index group) {
   // The kernels store whole vectors.
   const View<T> y = task.block.of(conv.y, all_out);
   Shape room = y.size;
-  by_channels ? room[kC] = round_up(room[kC], kLanes) : room[kW] = std::max(room[kW], kLanes);
+  if (by_channels) room[kC] = round_up(room[kC], kLanes);
+  if (!by_channels) room[kW] = std::max(room[kW], kLanes);
   const bool in_place = !conv.epilogue.pool && room == y.size && y.stride[by_channels ? kC : kW] == 1;
   const Scratch<T> staged(in_place ? 0 : room[kN] * room[kC] * room[kH] * room[kW]);
   View<T> results = in_place      ? y
@@ -254,7 +274,7 @@ void row_pairs_group(const ConvTask& task, Index group) {
                .results = results.data,
                .channel_stride = results.stride[kC],
                .relu = early_relu(conv),
-               .fetches = in_place && conv.taps() * conv.in_channels <= 25};
+               .fetches = in_place && conv.taps() * conv.in_channels <= kShortSum};
   const Scratch<Index> steps(2 * conv.taps() * conv.in_channels);
   inputs.mix(mixes ? kLongestRowPiece : 1, steps, sums);
   (by_channels ? sum_block<true> : sum_block<false>)(sums, inputs, results);
