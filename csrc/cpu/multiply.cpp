@@ -47,6 +47,7 @@ CONVOLT_INLINE inline void sum_steps(const Product& p, const T* (&a)[Rows], cons
   const Index* const end =
       (Steps == kTableOfA ? p.a.steps.table : p.b.steps.table) + (Steps != kNoTable) * p.depth;
   Index k = -p.depth, a_offset = 0;
+  [[maybe_unused]] Index steps[2] = {ahead[0].step, ahead[1].step};
   do {
     if constexpr (Steps == kTableOfA) a_offset = end[k];
     const T* b_row = Steps == kTableOfB ? b + end[k] : b;
@@ -55,9 +56,15 @@ CONVOLT_INLINE inline void sum_steps(const Product& p, const T* (&a)[Rows], cons
     for_tile<Rows, Vectors>([&](int i, int j) { sums[i][j] += element(a[i] + a_offset) * from_b[j]; });
     if constexpr (Steps != kTableOfA) a_offset += p.a.steps.stride;
     if constexpr (Steps != kTableOfB) b += p.b.steps.stride;
+    // Two streams are a register too many. Left to itself, GCC would keep the counter in memory instead.
+    constexpr bool kSecond = Vectors > 1 && kVectorBytes == kCacheLine && Steps != kTableOfB;
+    if constexpr (kSecond) {
+      asm("" : "+m"(steps));
+      ahead[0].step = steps[0], ahead[1].step = steps[1];
+    }
     // The narrower the tile, the fewer load slots it has to spare.
     if constexpr (Vectors >= std::max(kTileVectors - 1, 2)) ahead[0].fetch();
-    if constexpr (Vectors > 1 && kVectorBytes == kCacheLine && Steps != kTableOfB) ahead[1].fetch();
+    if constexpr (kSecond) ahead[1].fetch();
   } while (++k);
 }
 
