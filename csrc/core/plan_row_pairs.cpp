@@ -41,8 +41,8 @@ Choice Planner::row_pairs(bool by_channels) const {
   const double copy = row * kRow * double(by_channels ? 1 : columns.stride) + picks * double(width) * kPixel;
   const double inputs = double(images * rows.reach({0, rows.outputs}).count) * copy +
                         pairs * double(terms.mixed) * row * kStage;
-  const double results =
-      writes_row_pairs(by_channels) ? 0 : double(pixels()) * vectors(out_channels) * kStage;
+  const double move = by_channels == layouts.planar_y ? kTranspose : kStage;
+  const double results = writes_row_pairs(by_channels) ? 0 : double(pixels()) * vectors(out_channels) * move;
   const double weights = packing == Packing::kEachCall ? steps * vectors(out_channels) * kWeight : 0;
   return {.method = Method::kRowPairs,
           .cycles = double(groups) * (sums + inputs + results + weights + kSetUp),
