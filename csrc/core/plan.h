@@ -160,7 +160,7 @@ void cut_planewise(Plan& plan, const ConvShape& shape, Index row_unit);
 Index direct_chunk(const ConvShape& shape, const Machine& machine);
 
 // The elements of a group's filters for row pairs, with a spare cache line.
-Index row_filter_size(const ConvShape& shape, const Machine& machine, bool single_taps = false);
+Index row_filter_size(const ConvShape& shape, const Machine& machine);
 
 // The pixels of a last, mostly empty vector that the planar method does with vectors along their sums
 // instead, when it streams its filters.

@@ -4,13 +4,12 @@
 
 namespace convolt {
 
-Index row_filter_size(const ConvShape& shape, const Machine& machine, bool single_taps) {
-  const Index terms = RowTermCounts(shape.rows, single_taps ? 1 : kLongestRowPiece).all;
-  return terms * shape.columns.taps * shape.in_channels * machine.odd_lines(shape.out_channels) +
-         machine.line();
+// Single taps take the most: a term for each of the two rows.
+Index row_filter_size(const ConvShape& shape, const Machine& machine) {
+  return 2 * shape.taps() * shape.in_channels * machine.odd_lines(shape.out_channels) + machine.line();
 }
 
-// An output is one chain of sums, which must not be long, and each task reads all the filters.
+// An output is one chain of sums, which must not be long. A task may have to pack all the filters again.
 bool Planner::pairs_rows() const {
   return !gradient && in_channels < kFewestChannels && out_channels >= 4 && out_channels <= 256 &&
          rows.taps > rows.stride && columns.taps >= columns.stride && rows.dilation * columns.dilation == 1 &&
@@ -27,7 +26,7 @@ Choice Planner::row_pairs(bool by_channels) const {
   constexpr double kPixel = 2.6;    // picking the channels out of a pixel
   constexpr double kWeight = 15;    // packing a vector of filters
   constexpr double kSetUp = 5700;   // a group
-  const RowTermCounts terms(rows, kLongestRowPiece);
+  const RowTermCounts terms(rows);
   const double pairs = double(images * ceil_div(rows.outputs, 2)),
                steps = double(terms.all * columns.taps * in_channels);
   const double filters = by_channels ? vectors(out_channels) : double(out_channels);
@@ -61,7 +60,7 @@ void Planner::cut_row_pairs(Plan& plan) const {
   constexpr double kBlockCycles = 150'000;  // enough to pay for setting up
   constexpr double kManyBlocks = 256;
   const Index spot = 3 * sizeof(Index) / machine.element_bytes, results = 2 * padded_outputs();
-  const Index mixed = RowTermCounts(rows, kLongestRowPiece).mixed;
+  const Index mixed = RowTermCounts(rows).mixed;
   const bool staged = unit > 1 || !writes_row_pairs(plan.by_channels);
   const Index cached = (2 * rows.stride + mixed) * columns.stride * in_channels + staged * results + spot;
   const double fewest = std::clamp(plan.cycles / double(groups) / kBlockCycles, 1.0, kManyBlocks);
@@ -78,8 +77,7 @@ void Planner::cut_row_pairs(Plan& plan) const {
     if (units <= 1 || inputs <= machine.fitting(kTaskBytes / 4, 1)) break;
   }
   spread(plan, plan.out, plan.blocks.count());
-  const Index filters =
-      row_filter_size(*this, machine, true) + taps() * in_channels * (padded_outputs() + spot);
+  const Index filters = row_filter_size(*this, machine) + taps() * in_channels * (padded_outputs() + spot);
   plan.task_bytes =
       (inputs + filters + plan.blocks.largest().pixels() / 2 * (results + spot)) * machine.element_bytes;
   plan.shared_bytes = groups * row_filter_size(*this, machine) * machine.element_bytes;

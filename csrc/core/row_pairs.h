@@ -6,7 +6,7 @@
 // Unlike larger schemes, these are exact on small integers, and no output meets a row outside its window.
 #pragma once
 
-#include "core/problem.h"
+#include "core/tiling.h"
 
 namespace convolt {
 
@@ -31,20 +31,17 @@ inline constexpr RowTerm kRowTerms[kLongestRowPiece][kRowSums] = {
 template <class Body>
 void for_each_row_term(const Axis& rows, Index longest, Body body) {
   for (const RowSum sum : {kPlus, kMinus, kLower, kUpper}) {
-    for (Index phase = 0; phase < std::min(rows.stride, rows.taps); phase++) {
-      for (Index tap = phase; tap < rows.taps; tap += longest * rows.stride) {
-        const RowTerm& term = kRowTerms[std::min(longest, ceil_div(rows.taps - tap, rows.stride)) - 1][sum];
-        if (term.row >= 0) body(sum, term, tap);
-      }
-    }
+    split_taps(rows.taps, rows.stride, longest, [&](Index tap, Index taps) {
+      if (const RowTerm& term = kRowTerms[taps - 1][sum]; term.row >= 0) body(sum, term, tap);
+    });
   }
 }
 
 struct RowTermCounts {
   Index all = 0, mixed = 0;  // of two input rows
 
-  RowTermCounts(const Axis& rows, Index longest) {
-    for_each_row_term(rows, longest,
+  explicit RowTermCounts(const Axis& rows) {
+    for_each_row_term(rows, kLongestRowPiece,
                       [&](RowSum, const RowTerm& term, Index) { all++, mixed += term.sign != 0; });
   }
 };

@@ -25,28 +25,17 @@ struct Slab {
   // The same inputs as one run an axis, which is quicker to copy. Unless `always`, only where few of its
   // cells go unread; along the rows, which come in whole cache lines anyway, up to a third may.
   static Slab plain(Axis rows, Axis columns, Block block, bool always = false) {
-    const auto merge = [&](Axis& axis, Range& range, Index gap) {
-      const bool dense =
-          axis.stride <= std::max(axis.taps + gap, std::min<Index>(axis.reach({0, 1}).count, 4));
-      const Index step = always || dense ? std::exchange(axis.stride, 1) : 1;
-      range = {range.first * step, (range.count - 1) * step + 1};
-      return step;
+    const auto merges = [&](const Axis& axis, Index gap) {
+      return always || axis.stride <= std::max(axis.taps + gap, std::min<Index>(axis.reach({0, 1}).count, 4));
     };
-    const Index down = merge(rows, block.rows, 0), across = merge(columns, block.columns, columns.taps / 2);
-    Slab slab(rows, columns, block);
-    slab.row_step = down, slab.column_step = across;
-    return slab;
+    return merged(rows, columns, block, merges(rows, 0), merges(columns, columns.taps / 2));
   }
 
   // A slab whose row i serves the block's rows 2i and 2i + 1. Its columns may be `plain`.
   static Slab of_row_pairs(Axis rows, Axis columns, Block block, bool plain) {
     rows.taps += rows.stride, rows.stride *= 2;
     block.rows = {block.rows.first / 2, ceil_div(block.rows.count, 2)};
-    const Index step = plain ? std::exchange(columns.stride, 1) : 1;
-    block.columns = {block.columns.first * step, (block.columns.count - 1) * step + 1};
-    Slab slab(rows, columns, block);
-    slab.column_step = step;
-    return slab;
+    return merged(rows, columns, block, false, plain);
   }
 
   Index image_cells() const { return rows.length * columns.length; }
@@ -66,6 +55,20 @@ struct Slab {
   }
 
  private:
+  // A slab with a single run `down` the rows, `across` the columns, or both.
+  static Slab merged(Axis rows, Axis columns, Block block, bool down, bool across) {
+    const auto merge = [](Axis& axis, Range& range) {
+      const Index step = std::exchange(axis.stride, 1);
+      range = {range.first * step, (range.count - 1) * step + 1};
+      return step;
+    };
+    const Index row_step = down ? merge(rows, block.rows) : 1,
+                column_step = across ? merge(columns, block.columns) : 1;
+    Slab slab(rows, columns, block);
+    slab.row_step = row_step, slab.column_step = column_step;
+    return slab;
+  }
+
   static Index along(const Runs& runs, Index tap, Index run_stride, Index cell_stride) {
     if (runs.count == 1) return tap * runs.spacing * cell_stride;
     return tap % runs.count * run_stride + tap / runs.count * runs.spacing * cell_stride;

@@ -10,6 +10,15 @@
 
 namespace convolt {
 
+// Calls `body(first tap, taps)` for each piece of up to `longest` taps.
+template <class Body>
+void split_taps(Index taps, Index stride, Index longest, Body body) {
+  for (Index phase = 0; phase < std::min(stride, taps); phase++) {
+    for (Index tap = phase; tap < taps; tap += stride * longest)
+      body(tap, std::min(longest, stride == 1 ? taps - tap : ceil_div(taps - tap, stride)));
+  }
+}
+
 struct Piece {
   Index first_tap, taps, points;
 
@@ -31,13 +40,9 @@ struct Tiling {
 
   template <class Body>
   void for_each_piece(Body body) const {
-    for (Index phase = 0; phase < phases; phase++) {
-      for (Index tap = phase; tap < taps; tap += phases * scheme->taps) {
-        const Index count =
-            std::min<Index>(scheme->taps, phases == 1 ? taps - tap : ceil_div(taps - tap, phases));
-        body(Piece{tap, count, scheme->points - (count < scheme->taps)});
-      }
-    }
+    split_taps(taps, phases, scheme->taps, [&](Index tap, Index count) {
+      body(Piece{tap, count, scheme->points - (count < scheme->taps)});
+    });
   }
 
   // The noise variance of the worst output on even data, over a direct sum's.

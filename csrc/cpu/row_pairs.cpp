@@ -110,14 +110,25 @@ bool is_moderate(const T* values, Index count) {
   return !any(large);
 }
 
-// Writes [term][column][channel][filter]. Returns whether the rows may be mixed, which they may not under a
-// weight of zero: masks and filters made by hand count on that to hide its input.
-bool pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index group, Index longest, T* to) {
+bool has_zeros(const T* rows, Index count, Index width, Index used) {
+  IntVec zeros{};
+  for (const T* row = rows; row < rows + count; row += width) {
+    for_each_vector(
+        used, [&](Index k, Index lanes) { zeros |= (load(row + k) == 0) & (lane_numbers() < Int(lanes)); });
+  }
+  return any(zeros);
+}
+
+// Writes [term][column][channel][filter], and returns the longest piece: `longest`, or 1 if the rows may not
+// be mixed. They may not under a weight of zero: masks and filters made by hand count on it to hide its
+// input.
+Index pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index group, Index longest, T* to) {
   const FilterChunk all{group, {0, shape.out_channels}, {0, shape.in_channels}};
   const Index width = all.width(), pitch = kMachine.odd_lines(width),
               steps = shape.columns.taps * shape.in_channels, count = shape.rows.taps * steps * width;
   const Scratch<T> taps(count);
   pack_chunk(filters, all, taps);
+  if (has_zeros(taps, count, width, shape.out_channels) || !is_moderate(taps, count)) longest = 1;
   for_each_row_term(shape.rows, longest, [&](RowSum, const RowTerm& term, Index tap) {
     zero(to, steps * pitch);
     for (Index i = 0; i < longest; i++, tap += shape.rows.stride) {
@@ -130,13 +141,7 @@ bool pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index g
     }
     to += steps * pitch;
   });
-  IntVec zeros{};
-  for (const T* row = taps; row < taps + count; row += width) {
-    for_each_vector(shape.out_channels, [&](Index k, Index lanes) {
-      zeros |= (load(row + k) == 0) & (lane_numbers() < Int(lanes));
-    });
-  }
-  return !any(zeros) && is_moderate(taps, count);
+  return longest;
 }
 
 // Writes a + sign * b, and a vector of zeros for the spare lanes of short rows.
@@ -156,7 +161,7 @@ class PairedInputs {
         planes_(shape.in_channels / cell_),
         plane_(kMachine.odd_lines(slab_.cells() * cell_ + kLanes)),
         mixed_(kMachine.odd_lines(slab_.row_tap_span() * cell_ + kLanes)),
-        data_(planes_ * (plane_ + RowTermCounts(shape.rows, kLongestRowPiece).mixed * mixed_)) {
+        data_(planes_ * (plane_ + RowTermCounts(shape.rows).mixed * mixed_)) {
     cell_ > 1 ? load_pixels(x, slab_, cell_, data_) : load_planes(x, slab_, plane_, data_);
   }
 
@@ -230,11 +235,11 @@ void sum_block(const RowSums& sums, const PairedInputs& inputs, const View<T>& r
 
 }  // namespace
 
-// The last element of a group's filters says whether they may be mixed.
+// The last element of a group's filters is the length of their longest piece.
 void pack_row_pairs(const ConvShape& shape, const Filters<const T>& filters, T* to) {
   const Index size = row_filter_size(shape, kMachine);
   for (Index group = 0; group < shape.groups; group++, to += size)
-    to[size - 1] = pack_terms(shape, filters, group, kLongestRowPiece, to);
+    to[size - 1] = T(pack_terms(shape, filters, group, kLongestRowPiece, to));
 }
 
 void row_pairs_group(const ConvTask& task, Index group) {
@@ -247,9 +252,10 @@ void row_pairs_group(const ConvTask& task, Index group) {
   // Mixing would turn an infinity into NaN, so a block with extreme values takes one tap at a time.
   const Index size = row_filter_size(conv, kMachine);
   const T* const packed = task.packed + group * size;
-  const bool mixes = packed[size - 1] && inputs.moderate();
-  const Scratch<T> single_taps(mixes ? 0 : row_filter_size(conv, kMachine, true));
-  if (!mixes) pack_terms(conv, conv.filters, group, 1, single_taps);
+  const bool repacks = packed[size - 1] > 1 && !inputs.moderate();
+  const Scratch<T> single_taps(repacks ? size : 0);
+  const Index longest =
+      repacks ? pack_terms(conv, conv.filters, group, 1, single_taps) : Index(packed[size - 1]);
 
   const Scratch<T> bias(round_up(out.count, kLanes));
   for_each_vector(out.count, [&](Index k, Index lanes) {
@@ -268,7 +274,7 @@ void row_pairs_group(const ConvTask& task, Index group) {
                                   : c_ordered(staged.data(), room);
   results.size = y.size;
 
-  RowSums sums{.filters = (mixes ? packed : single_taps) + out.first,
+  RowSums sums{.filters = (repacks ? single_taps : packed) + out.first,
                .bias = bias,
                .pitch = kMachine.odd_lines(conv.out_channels),
                .results = results.data,
@@ -276,7 +282,7 @@ void row_pairs_group(const ConvTask& task, Index group) {
                .relu = early_relu(conv),
                .fetches = in_place && conv.taps() * conv.in_channels <= kShortSum};
   const Scratch<Index> steps(2 * conv.taps() * conv.in_channels);
-  inputs.mix(mixes ? kLongestRowPiece : 1, steps, sums);
+  inputs.mix(longest, steps, sums);
   (by_channels ? sum_block<true> : sum_block<false>)(sums, inputs, results);
   finish(conv, task.block, all_out.first, results);
 }
