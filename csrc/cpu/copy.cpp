@@ -163,6 +163,21 @@ void move_vectors(const T* from, T* to, const Loops& loops, Move move) {
   });
 }
 
+// Short runs with gaps between them, such as some channels of each pixel, which the processor does not fetch
+// ahead by itself.
+bool has_gaps(const Loops& loops) {
+  return loops[0].count <= kLead && std::max(loops[1].from, loops[1].to) >= loops[0].count + 2 * kLine;
+}
+
+void copy_across_gaps(const T* from, T* to, const Loops& loops) {
+  constexpr Index kRunsAhead = 8;
+  const Index source = kRunsAhead * loops[1].from, target = kRunsAhead * loops[1].to;
+  move_vectors(from, to, loops, [=](const T* a, T* b, Index k, Index n) {
+    prefetch<1>(a + source + k + n - 1), prefetch<1>(b + target + k + n - 1);
+    store(b + k, load(a + k, n), n);
+  });
+}
+
 // For sources that lie from 3 to `Step` apart.
 template <int Step>
 void copy_spaced(const T* from, T* to, const Loops& loops) {
@@ -236,6 +251,8 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
       store(to + j + k, load(from + i + k, inner.count - k), inner.count - k);
     });
     finish_streaming();
+  } else if (inner.from == 1 && inner.to == 1 && has_gaps(loops)) {
+    copy_across_gaps(from, to, loops);
   } else if (inner.from == 1 && inner.to == 1) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, load(a + k, n), n); });
   } else if (inner.from == 0 && inner.to == 1) {

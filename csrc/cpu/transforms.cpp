@@ -70,7 +70,7 @@ bool pass(const Grid<const T>& source, const Grid<T>& target, Index width, const
   const Grid<const T> from = source;
   const Grid<T> to = target;
   Vec poison{};
-  const auto run = [&](bool whole, const T* bias, bool with_relu) CONVOLT_INLINE {
+  const auto run = [&](bool whole, bool fetches, const T* bias, bool with_relu) CONVOLT_INLINE {
     for (Index column = 0; column < from.columns; column++) {
       const T* in = from.data + column * from.column_stride;
       T* out = to.data + column * to.column_stride;
@@ -85,6 +85,7 @@ bool pass(const Grid<const T>& source, const Grid<T>& target, Index width, const
         CONVOLT_UNROLL
         for (int i = 0; i < kOut; i++) {
           total += y[i];
+          if (fetches) prefetch<2>(out + i * to.row_stride + k + width);
           if (whole || i < to.rows)
             store(out + i * to.row_stride + k, with_relu ? relu(y[i] + shift) : y[i] + shift);
         }
@@ -93,13 +94,17 @@ bool pass(const Grid<const T>& source, const Grid<T>& target, Index width, const
     }
   };
   if (Kind == kOutputs && finishing) {
-    run(false, finishing->bias, finishing->relu);
+    run(false, false, finishing->bias, finishing->relu);
     return sum_lanes(poison) == 0;
   }
-  if (from.rows == kIn && to.rows == kOut) {
-    run(true, nullptr, false);
+  if (from.rows != kIn || to.rows != kOut) {
+    run(false, false, nullptr, false);
+  } else if (M::kToPoints && to.row_stride > kMaxPoints * kRun) {
+    // Points that lie further apart than in the buffer are dozens of streams, more than the processor
+    // follows. The next tile, or the next run of filters, is written just after this one.
+    run(true, true, nullptr, false);
   } else {
-    run(false, nullptr, false);
+    run(true, false, nullptr, false);
   }
   return true;
 }
