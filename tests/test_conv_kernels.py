@@ -75,6 +75,8 @@ CASES = [
     *(Case(2, 20, 20, (11, 19), kernel, groups=20) for kernel in KERNELS),
     *(Case(2, 18, 18, (13, 19), (3, 3), s, 1, d, 18) for s, d in STEPS),
     *(Case(2, 6 * c, 6 * k, (8, 9), groups=6) for c in (1, 2, 3, 4, 8) for k in (1, 2, 4, 8, 17)),
+    *(Case(2, 5, 5 * k, (9, 11), stride=(s, s), groups=5) for k in (5, 9, 14, 16) for s in (1, 2)),
+    Case(2, 70, 5, (9, 11), (1, 1), groups=5),
     Case(2, 128, 128, (9, 9), stride=(2, 2), groups=32),
     Case(2, 34, 66, (9, 9), (1, 1), groups=2),
     *(Case(1, 5, 5, (side, 40 - side), (k, k), groups=5) for side in around(8, 16, 32) for k in (3, 9)),

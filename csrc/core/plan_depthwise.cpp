@@ -53,11 +53,13 @@ bool goes_pixelwise(const Planner& p) {
 }  // namespace
 
 bool Planner::is_depthwise() const {
-  // Its sums are single chains, which must not grow long.
-  if (2 * std::max(in_channels, out_channels) > machine.lanes + (in_channels * out_channels == 1) ||
-      taps() * in_channels > 4 * kDepthRun)
-    return false;
-  return in_channels * out_channels == 1 || rows.reach({0, 2}).count + columns.reach({0, 2}).count <= 64;
+  if (taps() * in_channels > 4 * kDepthRun) return false;  // its sums are single chains
+  if (in_channels * out_channels == 1) return true;
+  // If groups only multiply their channel, even one group a vector beats a pass over the pixels for each.
+  const bool multiplies = groups > 1 && in_channels == 1 && !layouts.planar_y;
+  const Index most_outputs = multiplies ? machine.lanes : machine.lanes / 2;
+  return in_channels <= machine.lanes / 2 && out_channels <= most_outputs &&
+         rows.reach({0, 2}).count + columns.reach({0, 2}).count <= 64;
 }
 
 bool Planner::slides_down() const {

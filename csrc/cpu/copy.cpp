@@ -163,18 +163,27 @@ void move_vectors(const T* from, T* to, const Loops& loops, Move move) {
   });
 }
 
-// Short runs with gaps between them, such as some channels of each pixel, which the processor does not fetch
-// ahead by itself.
-bool has_gaps(const Loops& loops) {
-  return loops[0].count <= kLead && std::max(loops[1].from, loops[1].to) >= loops[0].count + 2 * kLine;
-}
-
-void copy_across_gaps(const T* from, T* to, const Loops& loops) {
+// For runs that are contiguous in both arrays.
+void copy_runs(const T* from, T* to, const Loops& loops, bool past_caches) {
+  const Index count = loops[0].count;
+  if (past_caches && count > 16 * kLine) {
+    for_each_run(loops, [&](Index i, Index j) {
+      Index k = 0;
+      for (; !is_aligned(to + j + k); k++) to[j + k] = from[i + k];
+      for (; k + kLanes <= count; k += kLanes) stream(to + j + k, load(from + i + k));
+      store(to + j + k, load(from + i + k, count - k), count - k);
+    });
+    return finish_streaming();
+  }
+  const auto move = [](const T* a, T* b, Index k, Index n) { store(b + k, load(a + k, n), n); };
+  if (count > kLead || std::max(loops[1].from, loops[1].to) < count + 2 * kLine)
+    return move_vectors(from, to, loops, move);
+  // Short runs with gaps between them, such as some channels of each pixel, are fetched ahead.
   constexpr Index kRunsAhead = 8;
   const Index source = kRunsAhead * loops[1].from, target = kRunsAhead * loops[1].to;
   move_vectors(from, to, loops, [=](const T* a, T* b, Index k, Index n) {
     prefetch<1>(a + source + k + n - 1), prefetch<1>(b + target + k + n - 1);
-    store(b + k, load(a + k, n), n);
+    move(a, b, k, n);
   });
 }
 
@@ -243,18 +252,8 @@ Loops merged_loops(const Shape& size, const Shape& from, const Shape& to) {
   const Loop inner = loops[0];
   const auto by_vectors = [&](auto move) { move_vectors(from, to, loops, move); };
   const bool long_run = inner.count > 3;
-  if (inner.from == 1 && inner.to == 1 && past_caches && inner.count > 16 * kLine) {
-    for_each_run(loops, [&](Index i, Index j) {
-      Index k = 0;
-      for (; !is_aligned(to + j + k); k++) to[j + k] = from[i + k];
-      for (; k + kLanes <= inner.count; k += kLanes) stream(to + j + k, load(from + i + k));
-      store(to + j + k, load(from + i + k, inner.count - k), inner.count - k);
-    });
-    finish_streaming();
-  } else if (inner.from == 1 && inner.to == 1 && has_gaps(loops)) {
-    copy_across_gaps(from, to, loops);
-  } else if (inner.from == 1 && inner.to == 1) {
-    by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, load(a + k, n), n); });
+  if (inner.from == 1 && inner.to == 1) {
+    copy_runs(from, to, loops, past_caches);
   } else if (inner.from == 0 && inner.to == 1) {
     by_vectors([](const T* a, T* b, Index k, Index n) { store(b + k, splat(element(a)), n); });
   } else if (long_run && inner.from == 2 && inner.to == 1) {

@@ -137,8 +137,9 @@ template <int Rows, int Vectors, Table Steps, int PairedHalves = 0, int Height =
   if (p.c.ahead || (p.beta != 0 && p.depth >= kLongSum)) {
     T* c[Rows * Height];
     point(c, p.c.data + column + p.c.ahead, p.c.rows, row);
+    // A vector may span two lines. The columns before it have met only the first.
     for_tile<Rows * Height, Vectors>([&](int i, int j) {
-      if (j * kLanes % kLine == 0) prefetch<1>(c[i] + j * kLanes);
+      if (j * kLanes % kLine == 0) prefetch<1>(c[i] + j * kLanes + kLanes - 1);
     });
   }
   const T* a[Rows];

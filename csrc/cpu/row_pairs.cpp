@@ -128,7 +128,8 @@ Index pack_terms(const ConvShape& shape, const Filters<const T>& filters, Index 
               steps = shape.columns.taps * shape.in_channels, count = shape.rows.taps * steps * width;
   const Scratch<T> taps(count);
   pack_chunk(filters, all, taps);
-  if (has_zeros(taps, count, width, shape.out_channels) || !is_moderate(taps, count)) longest = 1;
+  if (longest > 1 && (has_zeros(taps, count, width, shape.out_channels) || !is_moderate(taps, count)))
+    longest = 1;
   for_each_row_term(shape.rows, longest, [&](RowSum, const RowTerm& term, Index tap) {
     zero(to, steps * pitch);
     for (Index i = 0; i < longest; i++, tap += shape.rows.stride) {

@@ -100,8 +100,8 @@ bool pass(const Grid<const T>& source, const Grid<T>& target, Index width, const
   if (from.rows != kIn || to.rows != kOut) {
     run(false, false, nullptr, false);
   } else if (M::kToPoints && to.row_stride > kMaxPoints * kRun) {
-    // Points that lie further apart than in the buffer are dozens of streams, more than the processor
-    // follows. The next tile, or the next run of filters, is written just after this one.
+    // Points that lie further apart than in the buffer are dozens of streams, which are fetched ahead.
+    // The next tile, or the next run of filters, is written just after this one.
     run(true, true, nullptr, false);
   } else {
     run(true, false, nullptr, false);
